@@ -1,0 +1,105 @@
+//! The arithmetic of limits: (state, now, cost) to (wait, state), in integers.
+//!
+//! The four algorithms that users name are two meters. A token bucket, a leaky bucket (size 1,
+//! with waiting) and a fixed window (a clock that moves a period at a time) are all a [`Bucket`].
+//! A sliding window is a [`Window`].
+
+mod bucket;
+mod rate;
+#[cfg(test)]
+mod tests;
+mod window;
+
+use serde::{Deserialize, Serialize};
+
+pub use bucket::Bucket;
+pub use rate::{Rate, in_words, parse_span};
+pub use window::Window;
+
+/// A span of time, or a moment as the span since 1970, in microseconds.
+///
+/// That is the finest unit in which today's date is exact in a double, which is all Redis's Lua has.
+pub type Micros = u64;
+
+pub const MILLISECOND: Micros = 1_000;
+pub const SECOND: Micros = 1_000 * MILLISECOND;
+pub const MINUTE: Micros = 60 * SECOND;
+pub const HOUR: Micros = 60 * MINUTE;
+pub const DAY: Micros = 24 * HOUR;
+
+/// The numbers of one limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Meter {
+    Bucket(Bucket),
+    Window(Window),
+}
+
+/// What one key has spent on a meter. The default is a fresh key.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// A bucket: the reading of its clock at which it is full again.
+    /// A window: when the newest entry of `log` was opened.
+    pub mark: u64,
+    /// A window's entries, oldest first: the time of the last request in each, and their cost.
+    pub log: Vec<(Micros, u64)>,
+}
+
+impl Meter {
+    /// The most that a fresh key can spend at once.
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::Bucket(bucket) => bucket.size,
+            Self::Window(window) => window.count,
+        }
+    }
+
+    /// How long until `cost` fits. Zero if it does now.
+    pub fn wait(&self, usage: &Usage, now: Micros, cost: u64) -> Micros {
+        match self {
+            Self::Bucket(bucket) => bucket.wait(usage.mark, now, cost),
+            Self::Window(window) => window.wait(usage, now, cost),
+        }
+    }
+
+    /// Spends `cost`, which must fit now or, on a bucket, after a wait that the caller keeps.
+    pub fn charge(&self, usage: &mut Usage, now: Micros, cost: u64) {
+        match self {
+            Self::Bucket(bucket) => usage.mark = bucket.charge(usage.mark, now, cost),
+            Self::Window(window) => window.charge(usage, now, cost),
+        }
+    }
+
+    /// Spends `cost` after the fact, whether or not it fits, as far as the meter can go into debt.
+    pub fn settle(&self, usage: &mut Usage, now: Micros, cost: u64) {
+        match self {
+            Self::Bucket(bucket) => usage.mark = bucket.settle(usage.mark, now, cost),
+            Self::Window(window) => window.charge(usage, now, cost.min(window.count)),
+        }
+    }
+
+    /// What is spent and has not come back, rounded up. It exceeds the size in debt.
+    pub fn spent(&self, usage: &Usage, now: Micros) -> u64 {
+        match self {
+            Self::Bucket(bucket) => bucket.level(usage.mark, now).div_ceil(bucket.unit),
+            Self::Window(window) => window.spent(usage, now),
+        }
+    }
+
+    /// What can be spent now.
+    pub fn remaining(&self, usage: &Usage, now: Micros) -> u64 {
+        self.size().saturating_sub(self.spent(usage, now))
+    }
+
+    /// How long until the key is as good as fresh.
+    pub fn reset(&self, usage: &Usage, now: Micros) -> Micros {
+        self.wait(usage, now, self.size())
+    }
+
+    /// Restates in this meter's numbers what was spent under `old`'s.
+    pub fn carry(&self, old: &Self, usage: &mut Usage, now: Micros) {
+        // A window's log holds plain times and costs, which mean the same under any numbers.
+        if let (Self::Bucket(new), Self::Bucket(old)) = (self, old) {
+            usage.mark = new.carry(old, usage.mark, now);
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! A token bucket whose whole state is one integer.
+
+use serde::{Deserialize, Serialize};
+
+use super::{DAY, Micros, Rate};
+
+/// How far a bucket may go into debt, in periods.
+const DEBT_PERIODS: u64 = 10;
+
+/// Levels stay below this, so that the sum of two is exact in a double.
+const MAX_LEVEL: u128 = 1 << 52;
+
+/// The longest that a key may take to recover. It keeps every time far from overflow.
+const MAX_RECOVERY: u128 = 120 * 365 * DAY as u128;
+
+/// A bucket of `size` tokens.
+///
+/// It has a clock of its own, which advances by `gain` every `step` microseconds, counted from
+/// 1970. A token is worth `unit` on that clock. A key's state is the reading at which its bucket is
+/// full again, so its *level* is how far that lies ahead, and a key needs no upkeep while it rests.
+///
+/// Intervals are rounded up, so a bucket never passes more than its rate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bucket {
+    pub size: u64,
+    pub unit: u64,
+    pub step: Micros,
+    pub gain: u64,
+    /// The highest level that a debt, or a change of numbers, may leave.
+    pub ceiling: u64,
+}
+
+/// The numbers are too large to be counted exactly.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("these numbers are too large to count exactly: lower the burst or shorten the period")]
+pub struct TooLarge;
+
+impl Bucket {
+    /// A bucket of `size` tokens, which return at `rate`, `quantum` at a time.
+    pub fn new(rate: Rate, size: u64, quantum: u64) -> Result<Self, TooLarge> {
+        let (count, period) = (u128::from(rate.count), u128::from(rate.period));
+        let deepest = u128::from(size) + u128::from(DEBT_PERIODS) * count;
+        let with = |unit: u128, step: u128, gain: u128| {
+            let ceiling = deepest.checked_mul(unit).filter(|&level| level < MAX_LEVEL)?;
+            (ceiling.div_ceil(gain).checked_mul(step)? <= MAX_RECOVERY).then_some(Self {
+                size,
+                unit: unit as u64,
+                step: step as u64,
+                gain: gain as u64,
+                ceiling: ceiling as u64,
+            })
+        };
+        let bucket = if quantum > 1 {
+            with(1, (period * u128::from(quantum)).div_ceil(count), quantum.into())
+        } else {
+            // A clock in nanoseconds keeps fast rates accurate, and one in microseconds reaches
+            // further. The second is taken only if it is off by less than one in a thousand.
+            let in_micros = || with(period.div_ceil(count), 1, 1).filter(|coarse| coarse.unit >= 1000);
+            with((period * 1000).div_ceil(count), 1, 1000).or_else(in_micros)
+        };
+        bucket.ok_or(TooLarge)
+    }
+
+    /// A bucket that is refilled whole at every multiple of the period.
+    pub fn fixed_window(rate: Rate) -> Self {
+        Self { size: rate.count, unit: 1, step: rate.period, gain: rate.count, ceiling: rate.count }
+    }
+
+    /// The reading of the bucket's clock at `now`.
+    pub fn clock(&self, now: Micros) -> u64 {
+        let steps = if self.step == 1 { now } else { now / self.step };
+        steps.saturating_mul(self.gain)
+    }
+
+    /// How much is spent, on the bucket's clock.
+    pub fn level(&self, full_at: u64, now: Micros) -> u64 {
+        full_at.saturating_sub(self.clock(now))
+    }
+
+    pub(super) fn wait(&self, full_at: u64, now: Micros, cost: u64) -> Micros {
+        let needed = self.level(full_at, now).saturating_add(cost.saturating_mul(self.unit));
+        match needed.saturating_sub(self.size * self.unit) {
+            0 => 0,
+            over => over.div_ceil(self.gain).saturating_mul(self.step) - now % self.step,
+        }
+    }
+
+    pub(super) fn charge(&self, full_at: u64, now: Micros, cost: u64) -> u64 {
+        full_at.max(self.clock(now)).saturating_add(cost.saturating_mul(self.unit))
+    }
+
+    pub(super) fn settle(&self, full_at: u64, now: Micros, cost: u64) -> u64 {
+        let deepest = self.clock(now).saturating_add(self.ceiling);
+        self.charge(full_at, now, cost).min(deepest).max(full_at)
+    }
+
+    pub(super) fn carry(&self, old: &Self, full_at: u64, now: Micros) -> u64 {
+        let level = u128::from(old.level(full_at, now)) * u128::from(self.unit);
+        let level = level.div_ceil(old.unit.into()).min(self.ceiling.into());
+        self.clock(now).saturating_add(level as u64)
+    }
+}

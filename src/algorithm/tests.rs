@@ -1,0 +1,159 @@
+//! Each algorithm's promise, against a reference that keeps every request.
+
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use super::*;
+
+/// A whole number of days since 1970.
+const START: Micros = 20_000 * DAY;
+
+fn rate(text: &str) -> Rate {
+    text.parse().unwrap()
+}
+
+fn bucket(text: &str, size: u64, quantum: u64) -> Meter {
+    Meter::Bucket(Bucket::new(rate(text), size, quantum).unwrap())
+}
+
+/// Offers requests of (gap, cost), and gives the (time, cost) of those that leave. On the way it
+/// checks that every wait is true: long enough, and not a microsecond too long.
+fn run(meter: Meter, max_wait: Micros, requests: &[(Micros, u64)]) -> Vec<(Micros, u64)> {
+    let (mut usage, mut now, mut passed) = (Usage::default(), START, Vec::new());
+    for &(gap, cost) in requests {
+        now += gap;
+        let cost = cost.min(meter.size());
+        let wait = meter.wait(&usage, now, cost);
+        assert_eq!(meter.wait(&usage, now + wait, cost), 0);
+        assert!(wait == 0 || meter.wait(&usage, now + wait - 1, cost) > 0);
+        if wait <= max_wait {
+            meter.charge(&mut usage, now, cost);
+            passed.push((now + wait, cost));
+        }
+        assert!(usage.log.len() <= 64);
+    }
+    passed
+}
+
+/// The (length, total cost) of every span from one passed request to a later one.
+fn spans(passed: &[(Micros, u64)]) -> impl Iterator<Item = (Micros, u64)> {
+    (0..passed.len()).flat_map(move |first| {
+        passed[first..].iter().scan(0, move |total, &(time, cost)| {
+            *total += cost;
+            Some((time - passed[first].0, *total))
+        })
+    })
+}
+
+fn offsets_in_ms(passed: &[(Micros, u64)]) -> Vec<u64> {
+    passed.iter().map(|(time, _)| (time - START) / MILLISECOND).collect()
+}
+
+fn traffic() -> impl Strategy<Value = Vec<(Micros, u64)>> {
+    let gap = prop_oneof![8 => Just(0), 16 => 0..50_000_u64, 3 => 0..3 * SECOND, 1 => Just(900 * DAY)];
+    prop::collection::vec((gap, 1..4_u64), 1..250)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_bucket_passes_at_most_its_burst_and_its_rate(
+        count in 1..200_u64, size in 1..20_u64, quantum in 1..5_u64, max_wait in 0..SECOND, requests in traffic(),
+    ) {
+        let quantum = quantum.min(size);
+        let passed = run(bucket(&format!("{count}/s"), size, quantum), max_wait, &requests);
+        let slack = if quantum > 1 { quantum } else { 0 };
+        for (span, total) in spans(&passed) {
+            // A turn is granted at the first whole microsecond that allows it.
+            prop_assert!(u128::from(total) <= u128::from(size + slack) + u128::from(span + 1) * u128::from(count) / u128::from(SECOND));
+        }
+    }
+
+    #[test]
+    fn a_leaky_bucket_never_bursts(interval in 1..500_u64, requests in traffic()) {
+        let passed = run(bucket(&format!("1/{interval}ms"), 1, 1), 5 * SECOND, &requests);
+        prop_assert!(passed.windows(2).all(|pair| pair[1].0 - pair[0].0 >= interval * MILLISECOND));
+    }
+
+    #[test]
+    fn a_fixed_window_passes_exactly_what_fits_each_window(count in 3..90_u64, requests in traffic()) {
+        let (mut now, mut expected) = (START, Vec::<(Micros, u64)>::new());
+        for &(gap, cost) in &requests {
+            now += gap;
+            let spent: u64 = expected.iter().filter(|(time, _)| time / SECOND == now / SECOND).map(|(_, cost)| cost).sum();
+            expected.extend((spent + cost <= count).then_some((now, cost)));
+        }
+        prop_assert_eq!(run(Meter::Bucket(Bucket::fixed_window(Rate { count, period: SECOND })), 0, &requests), expected);
+    }
+
+    #[test]
+    fn a_small_sliding_window_is_exact(count in 3..=64_u64, requests in traffic()) {
+        let (mut now, mut expected) = (START, Vec::<(Micros, u64)>::new());
+        for &(gap, cost) in &requests {
+            now += gap;
+            let spent: u64 = expected.iter().filter(|(time, _)| now - time < SECOND).map(|(_, cost)| cost).sum();
+            expected.extend((spent + cost <= count).then_some((now, cost)));
+        }
+        prop_assert_eq!(run(Meter::Window(Window { count, period: SECOND }), 0, &requests), expected);
+    }
+
+    #[test]
+    fn a_large_sliding_window_is_never_exceeded(count in 65..150_u64, requests in traffic()) {
+        let passed = run(Meter::Window(Window { count, period: 3 * SECOND }), 0, &requests);
+        prop_assert!(spans(&passed).all(|(span, total)| span >= 3 * SECOND || total <= count));
+    }
+
+    #[test]
+    fn extreme_numbers_work_or_are_refused(
+        text in prop::sample::select(&["1/365day", "1/3650day", "1_000_000_000/s", "1_000_000_007/day", "7/1ms"][..]),
+        size in prop::sample::select(&[1, 1000, 1_000_000_000, 5_000_000_000_000_000, u64::MAX][..]),
+        quantum in prop::sample::select(&[1, 2, 1000][..]),
+        requests in traffic(),
+    ) {
+        if let Ok(bucket) = Bucket::new(rate(text), size, quantum.min(size)) {
+            prop_assert!(!run(Meter::Bucket(bucket), 0, &requests).is_empty());
+        }
+        prop_assert!(!run(Meter::Bucket(Bucket::fixed_window(rate(text))), 0, &requests).is_empty());
+    }
+}
+
+#[test]
+fn the_extremes_that_people_use_are_accepted() {
+    assert!(Bucket::new(rate("1/365day"), 1, 1).is_ok());
+    assert!(Bucket::new(rate("1_000_000_000/s"), 1_000_000_000, 1).is_ok());
+    assert!(Bucket::new(rate("10/s"), 5_000_000_000_000_000, 1).is_err());
+}
+
+#[test]
+fn held_requests_leave_at_their_turns() {
+    let five = [(0, 1); 5];
+    assert_eq!(offsets_in_ms(&run(bucket("1/200ms", 1, 1), SECOND, &five)), [0, 200, 400, 600, 800]);
+    assert_eq!(offsets_in_ms(&run(bucket("1/200ms", 3, 1), SECOND, &five)), [0, 0, 0, 200, 400]);
+}
+
+#[test]
+fn a_quantum_arrives_whole() {
+    let passed = run(bucket("10/s", 10, 5), 600 * MILLISECOND, &[(0, 1); 20]);
+    assert_eq!(offsets_in_ms(&passed), [[0; 10].as_slice(), &[500; 5]].concat());
+}
+
+#[test]
+fn a_pause_returns_only_what_the_rate_allows() {
+    let bursts: Vec<_> = (0..700).map(|n| (if n > 0 && n % 100 == 0 { 2500 * MILLISECOND } else { 0 }, 1)).collect();
+    assert_eq!(run(bucket("100/min", 100, 1), 0, &bursts).len(), 125);
+}
+
+#[test]
+fn debt_stops_at_ten_periods() {
+    let (meter, mut usage) = (bucket("10/min", 10, 1), Usage::default());
+    meter.settle(&mut usage, START, u64::MAX);
+    assert_eq!(meter.wait(&usage, START, 0), 10 * MINUTE);
+}
+
+#[test]
+fn what_was_spent_carries_over_to_new_numbers() {
+    let (old, new, mut usage) = (bucket("10/min", 10, 1), bucket("100/h", 100, 1), Usage::default());
+    old.charge(&mut usage, START, 10);
+    new.carry(&old, &mut usage, START + 12 * SECOND);
+    assert_eq!(new.remaining(&usage, START + 12 * SECOND), 92);
+}

@@ -1,0 +1,2 @@
+//! A rate-limiting reverse proxy.
+mod algorithm;
