@@ -1,2 +1,3 @@
 //! A rate-limiting reverse proxy.
 mod algorithm;
+mod request;

@@ -1,0 +1,125 @@
+//! Addresses in one spelling, and sets of them.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use ipnet::IpNet;
+
+/// What `private` stands for: loopback, RFC 1918, link-local and unique local addresses.
+const PRIVATE: [&str; 8] = [
+    "127.0.0.0/8",
+    "10.0.0.0/8",
+    "172.16.0.0/12",
+    "192.168.0.0/16",
+    "169.254.0.0/16",
+    "::1/128",
+    "fc00::/7",
+    "fe80::/10",
+];
+
+/// The first 96 bits of the NAT64 prefix, `64:ff9b::/96` (RFC 6052).
+const NAT64: u128 = 0x0064_ff9b << 64;
+
+/// The address itself, or the IPv4 address that an IPv4-mapped or NAT64 one stands for.
+pub fn canonical(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V6(v6) if v6.to_bits() >> 32 == NAT64 => Ipv4Addr::from_bits(v6.to_bits() as u32).into(),
+        other => other.to_canonical(),
+    }
+}
+
+/// Reads an address as proxies write it: bare, in brackets, or with a port.
+pub fn parse_address(text: &str) -> Option<IpAddr> {
+    let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+    bare.parse().ok().or_else(|| text.parse::<SocketAddr>().ok().map(|socket| socket.ip())).map(canonical)
+}
+
+/// The network that `address` lies in, by the prefix length for its family.
+pub fn network(address: IpAddr, v4_prefix: u8, v6_prefix: u8) -> IpNet {
+    let prefix = if address.is_ipv4() { v4_prefix } else { v6_prefix };
+    IpNet::new(address, prefix).map_or(address.into(), |network| network.trunc())
+}
+
+/// A network as people write it: one address has no prefix length.
+pub fn spelled(network: IpNet) -> String {
+    if network.prefix_len() == network.max_prefix_len() { network.addr().to_string() } else { network.to_string() }
+}
+
+/// Whether `private` covers the address.
+pub fn is_private(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(v4) => v4.is_loopback() || v4.is_private() || v4.is_link_local(),
+        IpAddr::V6(v6) => v6.is_loopback() || v6.is_unique_local() || v6.is_unicast_link_local(),
+    }
+}
+
+/// Reads one entry of an address list: an address, a range or `private`.
+pub fn parse_ranges(text: &str) -> Result<Vec<IpNet>, String> {
+    if text.eq_ignore_ascii_case("private") {
+        return Ok(PRIVATE.iter().filter_map(|range| range.parse().ok()).collect());
+    }
+    let range = text.parse::<IpNet>().ok().or_else(|| text.parse().ok().map(|one| canonical(one).into()));
+    range.map(|range| vec![range]).ok_or_else(|| {
+        format!("`{}` is not an address: write 192.0.2.1, 10.0.0.0/8, 2001:db8::/32 or private", text.escape_debug())
+    })
+}
+
+/// Any number of ranges, searched by bisection.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct AddressSet {
+    /// Disjoint (first, last) pairs in order. IPv4 sorts before IPv6.
+    spans: Vec<(IpAddr, IpAddr)>,
+}
+
+impl AddressSet {
+    pub fn contains(&self, address: IpAddr) -> bool {
+        self.meets(address, address)
+    }
+
+    /// An address at which this set and `other` meet.
+    pub fn overlap(&self, other: &Self) -> Option<IpAddr> {
+        other.spans.iter().find(|&&(first, last)| self.meets(first, last)).map(|span| span.0)
+    }
+
+    fn meets(&self, first: IpAddr, last: IpAddr) -> bool {
+        self.spans.get(self.spans.partition_point(|span| span.1 < first)).is_some_and(|span| span.0 <= last)
+    }
+}
+
+impl FromIterator<IpNet> for AddressSet {
+    fn from_iter<I: IntoIterator<Item = IpNet>>(ranges: I) -> Self {
+        let ends = |range: IpNet| match (canonical(range.network()), canonical(range.broadcast())) {
+            both @ (IpAddr::V4(_), IpAddr::V4(_)) => both,
+            _ => (range.network(), range.broadcast()),
+        };
+        let mut spans: Vec<_> = ranges.into_iter().map(ends).collect();
+        spans.sort_unstable();
+        spans.dedup_by(|next, kept| {
+            let joins = next.0 <= kept.1;
+            kept.1 = if joins { kept.1.max(next.1) } else { kept.1 };
+            joins
+        });
+        Self { spans }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_set_holds_nested_ranges_and_both_families() {
+        let entries = ["10.0.0.0/8", "10.1.0.0/16", "192.0.2.7", "2001:db8::/32", "::ffff:198.51.100.0/120"];
+        let set: AddressSet = entries.iter().flat_map(|entry| parse_ranges(entry).unwrap()).collect();
+        for (address, inside) in [
+            ("10.255.0.1", true),
+            ("11.0.0.0", false),
+            ("64:ff9b::c000:207", true),
+            ("192.0.2.8", false),
+            ("198.51.100.9", true),
+            ("[2001:db8::1]:443", true),
+            ("2001:db9::", false),
+        ] {
+            assert_eq!(set.contains(parse_address(address).unwrap()), inside, "{address}");
+        }
+    }
+}

@@ -1,0 +1,280 @@
+//! What a request is counted under, and its fingerprint.
+
+use std::{borrow::Cow, fmt, net::IpAddr, str::FromStr};
+
+use http::{HeaderName, header};
+use ipnet::IpNet;
+use percent_encoding::percent_decode;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use smallvec::SmallVec;
+
+use super::{Client, View, network, printable, same_parameter, spelled};
+
+/// The IPv6 prefix that goes with an `ip/N` key: what one site is usually given.
+const SITE_PREFIX: u8 = 48;
+
+/// A key's fingerprint: the first 64 bits of a SHA-256, the same on every node and in every run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Key(pub u64);
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl FromStr for Key {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        u64::from_str_radix(text, 16).ok().filter(|_| text.len() == 16).map(Self).ok_or(())
+    }
+}
+
+/// The SHA-256 of a value, as `sha256sum` gives it.
+pub fn digest(value: &[u8]) -> [u8; 32] {
+    Sha256::digest(value).into()
+}
+
+/// One thing that a key is made of.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Part {
+    Ip,
+    /// An IPv4 network of this prefix length.
+    Network(u8),
+    Header(HeaderName),
+    Cookie(String),
+    Query(String),
+    Bearer,
+    Host,
+    Path,
+    Global,
+}
+
+impl Part {
+    /// Whether the client supplies it, so that it can be missing or invented, and is a secret.
+    pub fn is_value(&self) -> bool {
+        matches!(self, Self::Header(_) | Self::Cookie(_) | Self::Query(_) | Self::Bearer)
+    }
+
+    pub fn is_address(&self) -> bool {
+        matches!(self, Self::Ip | Self::Network(_))
+    }
+
+    fn of_client(&self, client: Client) -> Piece<'static> {
+        Piece::Address(match *self {
+            Self::Network(prefix) => network(client.address, prefix, SITE_PREFIX),
+            _ => client.network,
+        })
+    }
+
+    fn read<'a>(&self, view: &'a View<'_>) -> Result<Piece<'a>, KeyFault> {
+        let lines = |name| view.headers.get_all(name).into_iter().map(|line| line.as_bytes().trim_ascii());
+        let value = match self {
+            Self::Ip | Self::Network(_) => {
+                return view.client.map(|client| self.of_client(client)).ok_or(KeyFault::NoAddress);
+            }
+            Self::Host => return Ok(Piece::Public(view.host())),
+            Self::Path => return Ok(Piece::Public(view.path.normal().into())),
+            Self::Global => return Ok(Piece::Public("global".into())),
+            Self::Header(name) if name == header::AUTHORIZATION => single(lines(name).map(credentials)),
+            Self::Header(name) => single(lines(name).map(Cow::from)),
+            Self::Bearer => single(lines(&header::AUTHORIZATION).map(|line| bearer(line).unwrap_or_default().into())),
+            Self::Query(name) => single(view.query(name).map(|value| value.into_owned().into_bytes().into())),
+            Self::Cookie(name) => {
+                let pairs = lines(&header::COOKIE).flat_map(|line| line.split(|&byte| byte == b';'));
+                // Browsers do send one name twice, for two paths or domains. It is not known which
+                // the app takes, so neither counts.
+                single(pairs.filter_map(|pair| cookie(pair, name))).or(Ok(None))
+            }
+        };
+        match value {
+            Ok(Some(value)) => Ok(Piece::Secret(value)),
+            Ok(None) => Err(KeyFault::Missing(self.clone())),
+            Err(Differing) => Err(KeyFault::Conflict(self.clone())),
+        }
+    }
+}
+
+struct Differing;
+
+/// The one value that all of `values` have, unless it is empty.
+fn single<'a>(mut values: impl Iterator<Item = Cow<'a, [u8]>>) -> Result<Option<Cow<'a, [u8]>>, Differing> {
+    let Some(first) = values.next() else { return Ok(None) };
+    if values.all(|other| other == first) { Ok(Some(first).filter(|value| !value.is_empty())) } else { Err(Differing) }
+}
+
+fn scheme_and_token(line: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (scheme, token) = line.split_at(line.iter().position(u8::is_ascii_whitespace)?);
+    Some((scheme, token.trim_ascii()))
+}
+
+fn bearer(line: &[u8]) -> Option<&[u8]> {
+    scheme_and_token(line).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer")).map(|(_, token)| token)
+}
+
+/// An `Authorization` value in its usual spelling: `Bearer k` for `bEARER   k`.
+fn credentials(line: &[u8]) -> Cow<'_, [u8]> {
+    let Some((scheme, token)) = scheme_and_token(line) else { return line.into() };
+    let mut usual = [&scheme.to_ascii_lowercase(), &b" "[..], token].concat();
+    usual[0].make_ascii_uppercase();
+    usual.into()
+}
+
+/// The value of `pair` if it has this name, as apps read it: unquoted and percent-decoded.
+fn cookie<'a>(pair: &'a [u8], name: &str) -> Option<Cow<'a, [u8]>> {
+    let (found, value) = pair.split_at(pair.iter().position(|&byte| byte == b'=')?);
+    let value = value[1..].trim_ascii();
+    let value = value.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(value);
+    same_parameter(str::from_utf8(found).ok()?.trim(), name).then(|| percent_decode(value).into())
+}
+
+impl FromStr for Part {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (kind, name) = text.split_once([':', '/']).map_or((text, ""), |(kind, name)| (kind, name.trim()));
+        let part = match (kind.trim().to_ascii_lowercase().as_str(), name) {
+            ("ip", "") => Some(Self::Ip),
+            ("ip", prefix) => prefix.parse().ok().filter(|prefix| (1..=32).contains(prefix)).map(Self::Network),
+            ("bearer", "") => Some(Self::Bearer),
+            ("host", "") => Some(Self::Host),
+            ("path", "") => Some(Self::Path),
+            ("global", "") => Some(Self::Global),
+            (_, "") => None,
+            ("header", name) => name.parse().ok().map(Self::Header),
+            ("cookie", name) => Some(Self::Cookie(name.into())),
+            ("query", name) => Some(Self::Query(name.into())),
+            _ => None,
+        };
+        part.ok_or_else(|| {
+            format!(
+                "`{}` is not a key: write ip, ip/24, header:NAME, cookie:NAME, query:NAME, bearer, host, path or global",
+                text.escape_debug()
+            )
+        })
+    }
+}
+
+impl fmt::Display for Part {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip => f.write_str("ip"),
+            Self::Network(prefix) => write!(f, "ip/{prefix}"),
+            Self::Header(name) => write!(f, "header:{name}"),
+            Self::Cookie(name) => write!(f, "cookie:{name}"),
+            Self::Query(name) => write!(f, "query:{name}"),
+            Self::Bearer => f.write_str("bearer"),
+            Self::Host => f.write_str("host"),
+            Self::Path => f.write_str("path"),
+            Self::Global => f.write_str("global"),
+        }
+    }
+}
+
+/// Why a request has no key.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum KeyFault {
+    #[error("{0} is missing")]
+    Missing(Part),
+    #[error("{0} is sent twice, with different values")]
+    Conflict(Part),
+    #[error("the client's address is not known")]
+    NoAddress,
+}
+
+/// The parts of a rule's key. There is at least one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct KeySpec(pub Vec<Part>);
+
+impl KeySpec {
+    /// The key of `view`. With `or_address`, the client's address stands in for a missing part.
+    pub fn identify<'a>(&self, view: &'a View<'_>, or_address: bool) -> Result<Identity<'a>, KeyFault> {
+        let mut pieces = SmallVec::new();
+        for part in &self.0 {
+            pieces.push(match part.read(view) {
+                Err(KeyFault::Missing(_)) if or_address && !view.is_preflight() => Part::Ip.read(view)?,
+                other => other?,
+            });
+        }
+        Ok(Identity(pieces))
+    }
+
+    /// The keys that an operator could mean by `text`: an address, a value or a fingerprint.
+    pub fn candidates(&self, text: &str, client: Option<Client>) -> Vec<Key> {
+        let mut pieces = Vec::new();
+        if let [part] = &self.0[..] {
+            pieces.extend(client.filter(|_| part.is_address() || part.is_value()).map(|client| part.of_client(client)));
+            pieces.extend(match part {
+                Part::Ip | Part::Network(_) => None,
+                Part::Host | Part::Path | Part::Global => Some(Piece::Public(text.to_lowercase().into())),
+                Part::Header(name) if name == header::AUTHORIZATION => {
+                    Some(Piece::Secret(credentials(text.trim().as_bytes())))
+                }
+                Part::Bearer => Some(Piece::Secret(bearer(text.as_bytes()).unwrap_or(text.as_bytes()).into())),
+                Part::Cookie(_) | Part::Query(_) => Some(Piece::Secret(percent_decode(text.as_bytes()).into())),
+                Part::Header(_) => Some(Piece::Secret(text.as_bytes().into())),
+            });
+        }
+        pieces.into_iter().map(|piece| Identity([piece].into()).key()).chain(text.parse()).collect()
+    }
+
+    /// Whether different clients have different keys.
+    pub fn tells_clients_apart(&self) -> bool {
+        self.0.iter().any(|part| part.is_address() || part.is_value())
+    }
+}
+
+impl fmt::Display for KeySpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(Part::to_string).collect::<Vec<_>>().join(" and "))
+    }
+}
+
+enum Piece<'a> {
+    Address(IpNet),
+    Public(Cow<'a, str>),
+    Secret(Cow<'a, [u8]>),
+}
+
+/// One request's key, before it is reduced to a fingerprint.
+pub struct Identity<'a>(SmallVec<[Piece<'a>; 1]>);
+
+impl Identity<'_> {
+    /// The fingerprint. Stored state is found by it, so this encoding must never change.
+    pub fn key(&self) -> Key {
+        let mut hasher = Sha256::new();
+        let mut add = |kind: u8, bytes: &[u8]| {
+            hasher.update([kind]);
+            hasher.update((bytes.len() as u32).to_be_bytes());
+            hasher.update(bytes);
+        };
+        for piece in &self.0 {
+            match piece {
+                Piece::Address(network) => match network.addr() {
+                    IpAddr::V4(v4) => add(b'a', &v4.octets()),
+                    IpAddr::V6(v6) => add(b'a', &v6.octets()),
+                },
+                Piece::Public(text) => add(b'p', text.as_bytes()),
+                Piece::Secret(value) => add(b's', value),
+            }
+        }
+        let [a, b, c, d, e, f, g, h, ..]: [u8; 32] = hasher.finalize().into();
+        Key(u64::from_be_bytes([a, b, c, d, e, f, g, h]))
+    }
+
+    /// The values that the client supplied.
+    pub fn secrets(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.iter().filter_map(|piece| if let Piece::Secret(value) = piece { Some(&**value) } else { None })
+    }
+
+    /// What operators see, and can give back to `inspect`. It holds no secret.
+    pub fn label(&self) -> String {
+        match &self.0[..] {
+            [Piece::Address(network)] => spelled(*network),
+            [Piece::Public(text)] if !text.is_empty() && printable(text.as_bytes()) == *text => text.to_string(),
+            _ => self.key().to_string(),
+        }
+    }
+}

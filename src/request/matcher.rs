@@ -1,0 +1,121 @@
+//! Which requests a rule is about.
+
+use std::{borrow::Cow, fmt};
+
+use http::{HeaderName, Method};
+
+use super::{AddressSet, HostPattern, PathPattern, ValuePattern, View};
+
+/// Headers with which frameworks let a POST stand for another method, and the spellings that PHP
+/// reads as the same.
+const OVERRIDES: [&str; 6] = [
+    "x-http-method-override",
+    "x-http-method",
+    "x-method-override",
+    "x_http_method_override",
+    "x_http_method",
+    "x_method_override",
+];
+
+/// What to do where a request can be read in several ways.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Quantifier {
+    /// One reading is enough: for `match`.
+    Any,
+    /// Every reading must agree: for `except`.
+    All,
+}
+
+impl Quantifier {
+    /// Never holds of nothing.
+    fn over<T>(self, readings: impl Iterator<Item = T>, test: impl FnMut(T) -> bool) -> bool {
+        let mut results = readings.map(test);
+        match self {
+            Self::Any => results.any(|held| held),
+            Self::All => results.next() == Some(true) && results.all(|held| held),
+        }
+    }
+}
+
+/// Conditions that must all hold. An empty list is no condition; otherwise any entry may hold.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Matcher {
+    pub paths: Vec<PathPattern>,
+    pub methods: Vec<Method>,
+    pub hosts: Vec<HostPattern>,
+    pub addresses: Option<AddressSet>,
+    pub headers: Vec<(HeaderName, Vec<ValuePattern>)>,
+    pub queries: Vec<(String, Vec<ValuePattern>)>,
+    pub routes: Vec<String>,
+}
+
+impl Matcher {
+    /// The name of the first field that does not hold, or `None` if the matcher does.
+    pub fn mismatch(&self, view: &View<'_>, how: Quantifier) -> Option<&'static str> {
+        let path = |reading: &str| self.paths.iter().any(|path| path.matches(reading, how == Quantifier::Any));
+        let value =
+            |patterns: &[ValuePattern], value: Cow<'_, str>| patterns.iter().any(|pattern| pattern.matches(&value));
+        let header = |(name, patterns): &(HeaderName, Vec<ValuePattern>)| {
+            how.over(view.headers.get_all(name).iter(), |line| {
+                value(patterns, String::from_utf8_lossy(line.as_bytes()))
+            })
+        };
+        let address = |set: &AddressSet| {
+            view.client
+                .is_some_and(|client| set.contains(client.address) && !(client.obscured && how == Quantifier::All))
+        };
+        if !self.paths.is_empty() && !how.over(view.path.iter(), path) {
+            Some("path")
+        } else if !self.methods.is_empty() && !how.over(methods(view), |method| self.covers(&method)) {
+            Some("method")
+        } else if !self.hosts.is_empty() && !self.hosts.iter().any(|host| host.matches(&view.host())) {
+            Some("host")
+        } else if !self.addresses.iter().all(address) {
+            Some("ip")
+        } else if !self.headers.iter().all(header) {
+            Some("header")
+        } else if !self
+            .queries
+            .iter()
+            .all(|(name, patterns)| how.over(view.query(name), |found| value(patterns, found)))
+        {
+            Some("query")
+        } else if !self.routes.is_empty() && !self.routes.iter().any(|route| route == view.route) {
+            Some("route")
+        } else {
+            None
+        }
+    }
+
+    fn covers(&self, method: &str) -> bool {
+        let is = |name: &str| method.eq_ignore_ascii_case(name);
+        self.methods.iter().any(|listed| is(listed.as_str()) || (listed == Method::GET && is("HEAD")))
+    }
+}
+
+/// The request's method, and any that it asks the app to take instead.
+fn methods<'a>(view: &View<'a>) -> impl Iterator<Item = Cow<'a, str>> {
+    let headers = view.headers;
+    let in_headers = OVERRIDES.into_iter().flat_map(move |name| headers.get_all(name));
+    let in_headers = in_headers.map(|line| String::from_utf8_lossy(line.as_bytes()));
+    std::iter::once(view.method.as_str().into()).chain(in_headers).chain(view.query("_method"))
+}
+
+impl fmt::Display for Matcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fn any_of(lead: &str, items: &[impl ToString]) -> Option<String> {
+            let items: Vec<_> = items.iter().map(ToString::to_string).collect();
+            (!items.is_empty()).then(|| format!("{lead}{}", items.join(" or ")))
+        }
+        // Header and query patterns can be secrets, so only their names are said.
+        let mut words = Vec::from_iter(any_of("", &self.methods));
+        words.push("requests".into());
+        words.extend(any_of("to ", &self.paths));
+        words.extend(any_of("on ", &self.hosts));
+        words.extend(self.addresses.as_ref().map(|_| "from the listed addresses".into()));
+        words.extend(self.headers.iter().map(|(name, _)| format!("with a matching {name} header")));
+        words.extend(self.queries.iter().map(|(name, _)| format!("with a matching {name} parameter")));
+        words.extend(any_of("for the route ", &self.routes));
+        f.write_str(&words.join(" "))
+    }
+}
