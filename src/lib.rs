@@ -1,3 +1,4 @@
 //! A rate-limiting reverse proxy.
 mod algorithm;
 mod request;
+mod config;

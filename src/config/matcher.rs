@@ -1,0 +1,43 @@
+//! `match` and `except`.
+
+use http::{HeaderName, Method};
+
+use super::{
+    fields, lists,
+    node::{Node, suggest},
+};
+use crate::request::{Matcher, ValuePattern};
+
+pub(super) fn read(node: Node<'_>, routes: &[String]) -> Option<Matcher> {
+    node.require(node.is_table(), format!("a matcher is a table: write {} = {{ path = \"/login\" }}", node.name))?;
+    node.require(!node.entries().is_empty(), "an empty matcher holds for every request: give it a field")?;
+    let table = node.table(fields::MATCHER)?;
+    let values = |node: Node<'_>| node.each(|item| Some(ValuePattern::new(&item.text()?)));
+    let named = |field| table.get(field).map(|node| node.entries()).unwrap_or_default().into_iter();
+    let route = |item: Node<'_>| {
+        let (name, known) = (item.text()?, Vec::from_iter(routes.iter().map(String::as_str)));
+        item.require(routes.contains(&name), format!("there is no route `{name}`: {}", suggest(&name, &known)))
+            .map(|()| name)
+    };
+    Some(Matcher {
+        paths: table.read("path", |node| node.each(|item| item.parse())).unwrap_or_default(),
+        methods: table.read("method", |node| node.each(|item| item.with(method))).unwrap_or_default(),
+        hosts: table.read("host", |node| node.each(|item| item.parse())).unwrap_or_default(),
+        addresses: table.read("ip", lists::addresses),
+        headers: named("header")
+            .filter_map(|node| Some((node.check(header_name(node.name))?, values(node)?)))
+            .collect(),
+        queries: named("query").filter_map(|node| Some((node.name.into(), values(node)?))).collect(),
+        routes: table.read("route", |node| node.each(route)).unwrap_or_default(),
+    })
+}
+
+fn method(text: &str) -> Result<Method, &'static str> {
+    let one_word = text.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-');
+    let method = text.to_ascii_uppercase().parse().ok().filter(|_| one_word);
+    method.ok_or("a method is one word; write several as [\"GET\", \"POST\"], and leave it out for all")
+}
+
+pub(super) fn header_name(text: &str) -> Result<HeaderName, String> {
+    text.parse().map_err(|_| format!("`{}` is not a header's name: write one such as X-Api-Key", text.escape_debug()))
+}

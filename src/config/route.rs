@@ -1,0 +1,229 @@
+//! `[upstream]` and `[route.NAME]`.
+
+use std::{fmt, net::IpAddr, path::PathBuf, sync::Arc};
+
+use bytesize::ByteSize;
+use http::{HeaderValue, Uri, uri::Authority};
+use rustls::{ClientConfig, pki_types::ServerName};
+
+use super::{
+    Listen, fields,
+    node::{Node, Table},
+    tls,
+};
+use crate::{
+    algorithm::{MINUTE, Micros, SECOND},
+    request::{Destination, Selector},
+};
+
+#[derive(Clone, Debug)]
+pub struct Route {
+    pub name: String,
+    pub selector: Selector,
+    pub upstream: Upstream,
+}
+
+#[derive(Clone, Debug)]
+pub struct Upstream {
+    /// There is at least one.
+    pub members: Vec<Member>,
+    /// Present if any member is `https://`.
+    pub tls: Option<Arc<ClientConfig>>,
+    pub host_header: HostHeader,
+    pub forwarded_headers: bool,
+    pub max_body: Option<u64>,
+    pub response_timeout: Micros,
+    pub concurrency: Option<usize>,
+    pub queue: usize,
+    pub max_wait: Micros,
+}
+
+/// One URL of an upstream.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Member {
+    pub endpoint: Endpoint,
+    pub tls_name: Option<ServerName<'static>>,
+    pub authority: HeaderValue,
+    /// The URL's path, without a final slash.
+    pub prefix: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Endpoint {
+    Tcp { host: String, port: u16 },
+    Unix(PathBuf),
+}
+
+#[derive(Clone, Debug)]
+pub enum HostHeader {
+    Client,
+    Upstream,
+    Named(HeaderValue),
+}
+
+impl Upstream {
+    /// Whether any URL has a path, which is put before each request's.
+    pub fn is_confined(&self) -> bool {
+        self.members.iter().any(|member| !member.prefix.is_empty())
+    }
+}
+
+impl Destination for Route {
+    fn selector(&self) -> &Selector {
+        &self.selector
+    }
+
+    fn is_confined(&self) -> bool {
+        self.upstream.is_confined()
+    }
+}
+
+impl fmt::Display for Member {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let scheme = if self.tls_name.is_some() { "https" } else { "http" };
+        match &self.endpoint {
+            Endpoint::Tcp { .. } => {
+                write!(f, "{scheme}://{}{}", self.authority.to_str().unwrap_or_default(), self.prefix)
+            }
+            Endpoint::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+/// The names that a matcher's `route` may use.
+pub(super) fn names(file: &Table<'_>) -> Vec<String> {
+    let named = file.get("route").map(|routes| routes.entries()).unwrap_or_default();
+    file.has("upstream")
+        .then_some("default")
+        .into_iter()
+        .chain(named.iter().map(|route| route.name))
+        .map(Into::into)
+        .collect()
+}
+
+/// `own` is where Penstock itself listens.
+pub(super) fn read_all(file: &Table<'_>, own: &[Listen]) -> Vec<Route> {
+    if names(file).is_empty() {
+        file.reject("there is no upstream: add upstream = \"http://localhost:3000\" at the top, above any [heading]");
+    }
+    let default = file.read("upstream", |node| upstream(node, own));
+    let mut routes = Vec::from_iter(default.map(|upstream| Route {
+        name: "default".into(),
+        selector: Selector::default(),
+        upstream,
+    }));
+    for node in file.get("route").map(|routes| routes.entries()).unwrap_or_default() {
+        let Some(route) = route(node, own) else { continue };
+        if let Some(other) =
+            routes.iter().find(|other| other.name == route.name || overlap(&other.selector, &route.selector))
+        {
+            node.reject(format!(
+                "this has the name, or a host and path, of the route `{}`: give it its own",
+                other.name
+            ));
+        }
+        routes.push(route);
+    }
+    routes
+}
+
+/// Whether the two name the same host and path, so that neither is more specific.
+fn overlap(one: &Selector, other: &Selector) -> bool {
+    fn share<T: PartialEq>(one: &[T], other: &[T]) -> bool {
+        one == other || one.iter().any(|item| other.contains(item))
+    }
+    share(&one.hosts, &other.hosts) && share(&one.paths, &other.paths)
+}
+
+fn route(node: Node<'_>, own: &[Listen]) -> Option<Route> {
+    let table = node.table(fields::ROUTE)?;
+    let selector = Selector {
+        hosts: table.read("host", |node| node.each(|item| item.parse())).unwrap_or_default(),
+        paths: table.read("path", |node| node.each(|item| item.parse())).unwrap_or_default(),
+    };
+    Some(Route { name: node.label()?, selector, upstream: upstream(table.need("upstream")?, own)? })
+}
+
+fn upstream(node: Node<'_>, own: &[Listen]) -> Option<Upstream> {
+    let table = if node.is_table() { node.table(fields::UPSTREAM) } else { None };
+    let field = |name| table.as_ref()?.get(name);
+    let urls = table.as_ref().map_or(Some(node), |table| table.need("url"));
+    let members = urls.and_then(|urls| urls.each(|url| url.with(|text| member(text, url, own))));
+    let secure = members.iter().flatten().any(|member| member.tls_name.is_some());
+    if let Some(table) = &table {
+        if !table.has("concurrency") {
+            table.forbid(&["queue", "max_wait"], "there is a queue only with `concurrency`");
+        }
+        if !secure && members.is_some() {
+            table.forbid(&["ca"], "no URL is https://");
+        }
+    }
+    let size = |text: &str| {
+        text.parse::<ByteSize>().map(|size| size.as_u64()).map_err(|_| "a size is written as \"100MB\" or \"512KiB\"")
+    };
+    Some(Upstream {
+        tls: if secure { tls::client(node, field("ca")) } else { None },
+        host_header: field("host_header").and_then(|node| node.with(host_header)).unwrap_or(HostHeader::Client),
+        forwarded_headers: field("forwarded_headers").and_then(|node| node.boolean()).unwrap_or(true),
+        max_body: field("max_body").and_then(|node| node.with(size)),
+        response_timeout: field("response_timeout").and_then(|node| node.positive_span()).unwrap_or(MINUTE),
+        concurrency: field("concurrency").and_then(|node| node.integer(1..=1_000_000)),
+        queue: field("queue").and_then(|node| node.integer(0..=100_000)).unwrap_or(1000),
+        max_wait: field("max_wait").and_then(|node| node.span()).unwrap_or(10 * SECOND),
+        members: members?,
+    })
+}
+
+fn host_header(text: &str) -> Result<HostHeader, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "client" => Ok(HostHeader::Client),
+        "upstream" => Ok(HostHeader::Upstream),
+        _ => (text.parse::<Authority>().ok().and_then(|_| text.parse().ok()).map(HostHeader::Named))
+            .ok_or("`host_header` is \"client\", \"upstream\" or a host name"),
+    }
+}
+
+fn member(text: &str, node: Node<'_>, own: &[Listen]) -> Result<Member, &'static str> {
+    const FORMS: &str =
+        "an upstream is http://host:port, https://host, host:port or unix:/path, with no user, query or fragment";
+    if let Some(path) = text.strip_prefix("unix:") {
+        let endpoint = Endpoint::Unix(node.source.resolve(path.strip_prefix("//").unwrap_or(path)));
+        return Ok(Member {
+            endpoint,
+            tls_name: None,
+            authority: HeaderValue::from_static("localhost"),
+            prefix: String::new(),
+        });
+    }
+    let uri: Uri =
+        if text.contains("://") { text.parse() } else { format!("http://{text}").parse() }.map_err(|_| FORMS)?;
+    let authority = uri.authority().filter(|_| !text.contains(['@', '?', '#'])).ok_or(FORMS)?;
+    let host = authority.host().trim_matches(['[', ']']);
+    let secure = match uri.scheme_str().map(str::to_ascii_lowercase).as_deref() {
+        Some("http") if !host.is_empty() && host.parse::<u32>().is_err() => false,
+        Some("https") => true,
+        _ => return Err(FORMS),
+    };
+    let port = match authority.port_u16() {
+        None if authority.as_str() == authority.host() => {
+            if secure {
+                443
+            } else {
+                80
+            }
+        }
+        port => port.filter(|&port| port > 0).ok_or("a port is a number from 1 to 65535")?,
+    };
+    let address = if host.eq_ignore_ascii_case("localhost") { Ok(IpAddr::from([127, 0, 0, 1])) } else { host.parse() };
+    if address.is_ok_and(|address| own.iter().any(|listen| listen.is_reached_by(address, port))) {
+        return Err(
+            "this is Penstock's own address, so requests would go round for ever: change the upstream or `listen`",
+        );
+    }
+    Ok(Member {
+        endpoint: Endpoint::Tcp { host: host.into(), port },
+        tls_name: secure.then(|| ServerName::try_from(host.to_owned())).transpose().map_err(|_| FORMS)?,
+        authority: authority.as_str().parse().map_err(|_| FORMS)?,
+        prefix: uri.path().trim_end_matches('/').into(),
+    })
+}

@@ -1,0 +1,119 @@
+//! `[rule.NAME]`.
+
+use super::{APP_TIME_TOKEN, Budget, Charging, Refusal, budget, fields, matcher, node::Node, refusal};
+use crate::{
+    algorithm::{MILLISECOND, Micros},
+    request::{KeySpec, Matcher, Part, Quantifier, View},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    pub name: String,
+    /// Empty for every request.
+    pub matches: Vec<Matcher>,
+    pub excepts: Vec<Matcher>,
+    pub key: KeySpec,
+    pub on_missing_key: OnMissingKey,
+    pub kind: Kind,
+    pub dry_run: bool,
+    pub refusal: Refusal,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Kind {
+    /// `limit` or `app_time`.
+    Budget(Box<Budget>),
+    /// `concurrency`.
+    Places {
+        count: u64,
+        max_wait: Micros,
+    },
+    Deny,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OnMissingKey {
+    Ip,
+    Skip,
+    Refuse,
+}
+
+impl Rule {
+    pub fn budget(&self) -> Option<&Budget> {
+        if let Kind::Budget(budget) = &self.kind { Some(budget) } else { None }
+    }
+
+    /// Whether `match` holds for some reading of the request.
+    pub fn matches(&self, view: &View<'_>) -> bool {
+        self.matches.is_empty() || self.matches.iter().any(|matcher| matcher.mismatch(view, Quantifier::Any).is_none())
+    }
+
+    /// Whether `except` holds for every reading of the request.
+    pub fn excepts(&self, view: &View<'_>) -> bool {
+        self.excepts.iter().any(|matcher| matcher.mismatch(view, Quantifier::All).is_none())
+    }
+
+    /// What operators see the rule's amounts in, and how many tokens make one of that.
+    pub fn unit(&self) -> (&'static str, u64) {
+        match self.budget().map(|budget| &budget.charging) {
+            None => ("places", 1),
+            Some(Charging::AppTime) => ("milliseconds", MILLISECOND / APP_TIME_TOKEN),
+            Some(_) => ("requests", 1),
+        }
+    }
+
+    /// The matchers of both `match` and `except`.
+    pub fn matchers(&self) -> impl Iterator<Item = &Matcher> {
+        self.matches.iter().chain(&self.excepts)
+    }
+}
+
+pub(super) fn read(node: Node<'_>, shared: &Refusal, routes: &[String]) -> Option<Rule> {
+    node.require(node.is_table(), "a rule has a name: put its keys under a heading such as [rule.everyone]")?;
+    let table = node.table(fields::RULE)?;
+    let matchers = |field| table.read(field, |node| node.each(|item| matcher::read(item, routes))).unwrap_or_default();
+    let (matches, excepts) = (matchers("match"), matchers("except"));
+    let key = KeySpec(table.read("key", |node| node.each(|item| item.parse())).unwrap_or(vec![Part::Ip]));
+    let choices = [("ip", OnMissingKey::Ip), ("skip", OnMissingKey::Skip), ("refuse", OnMissingKey::Refuse)];
+    let on_missing_key = table.read("on_missing_key", |node| node.choice(&choices)).unwrap_or(OnMissingKey::Ip);
+    if on_missing_key != OnMissingKey::Ip && !key.0.iter().any(Part::is_value) {
+        table.forbid(&["on_missing_key"], "only a header, cookie, query or bearer key can be missing");
+    }
+    let dry_run = table.read("dry_run", |node| node.boolean()).unwrap_or(false);
+
+    let only = |own: &[&str], why| table.allow_only(&[&["match", "except", "dry_run", "refusal"], own].concat(), why);
+    let kind = if let Some(limit) = table.get("limit") {
+        table.forbid(
+            &["concurrency", "app_time", "deny"],
+            "a rule has one of limit, concurrency, app_time and deny; write two rules",
+        );
+        budget::read_limit(&table, limit, &key).map(|budget| Kind::Budget(budget.into()))
+    } else if let Some(app_time) = table.get("app_time") {
+        only(
+            &["app_time", "key", "on_missing_key", "ban_for"],
+            "an `app_time` rule charges time, and is always a token bucket",
+        );
+        budget::read_app_time(&table, app_time, &key).map(|budget| Kind::Budget(budget.into()))
+    } else if let Some(count) = table.get("concurrency") {
+        only(
+            &["concurrency", "key", "on_missing_key", "max_wait"],
+            "a `concurrency` rule counts requests in flight, and has no budget",
+        );
+        let max_wait = table.read("max_wait", |node| node.span()).unwrap_or(0);
+        count.integer(1..=1_000_000_000).map(|count| Kind::Places { count, max_wait })
+    } else if let Some(deny) = table.get("deny") {
+        only(&["deny"], "a `deny` rule counts nothing");
+        deny.require(deny.boolean()?, "`deny = false` does nothing: remove the rule, or try it with `dry_run = true`")
+            .map(|()| Kind::Deny)
+    } else {
+        table.reject("this rule does nothing: give it a `limit`, `concurrency`, `app_time` or `deny`");
+        None
+    };
+
+    let inherited = if kind == Some(Kind::Deny) { shared.for_denial() } else { shared.clone() };
+    let refusal = match table.get("refusal") {
+        Some(own) => refusal::read(own, inherited)?,
+        None => inherited,
+    };
+    Some(Rule { name: node.label()?, matches, excepts, key, on_missing_key, kind: kind?, dry_run, refusal })
+}

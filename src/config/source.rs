@@ -1,0 +1,124 @@
+//! The text being read, the files that it names, and the mistakes found so far.
+
+use std::{
+    cell::RefCell,
+    env, fs, io,
+    ops::Range,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+
+use super::{
+    ConfigError, Origin, fields,
+    node::{Node, Table},
+};
+
+/// The largest file that is read. A list of a million keys fits.
+const MAX_FILE: u64 = 128 << 20;
+
+/// Files, and what each looked like. Two differ once a file is written, replaced or relinked.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stamps(Vec<(PathBuf, Option<Stamp>)>);
+
+/// Inode, length, and the time of the last change to it in seconds and nanoseconds.
+type Stamp = (u64, u64, i64, i64);
+
+impl Stamps {
+    /// The same files as they are now.
+    pub fn again(&self) -> Self {
+        Self(self.0.iter().map(|(path, _)| Self::of(path)).collect())
+    }
+
+    fn of(path: &Path) -> (PathBuf, Option<Stamp>) {
+        (path.into(), fs::metadata(path).ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())))
+    }
+}
+
+pub(super) struct Source {
+    folder: PathBuf,
+    stamps: RefCell<Stamps>,
+    mistakes: RefCell<Vec<(Range<usize>, String)>>,
+}
+
+impl Source {
+    /// Parses `origin` and gives its top table to `read`, whose result counts if it finds no mistake.
+    pub fn read<T>(origin: &Origin, read: impl FnOnce(&Table<'_>) -> T) -> (Result<T, ConfigError>, Stamps) {
+        let folder = origin.path().and_then(Path::parent).unwrap_or(Path::new("")).into();
+        let source = Self { folder, stamps: RefCell::default(), mistakes: RefCell::default() };
+        let text = match origin {
+            Origin::File(path) => source.text_of(path),
+            Origin::Text(text) => Ok(text.clone()),
+        };
+        let result = text.map_err(ConfigError::unreadable).and_then(|text| {
+            let value = match DeTable::parse(&text).map(|table| Spanned::new(0..0, DeValue::Table(table.into_inner())))
+            {
+                Ok(document) => Node::root(&source, &document).table(fields::FILE).map(|file| read(&file)),
+                Err(error) => {
+                    source.reject(error.span().unwrap_or_default(), error.message().into());
+                    None
+                }
+            };
+            let mistakes = source.mistakes.take();
+            value.filter(|_| mistakes.is_empty()).ok_or_else(|| ConfigError::new(origin.path(), &text, mistakes))
+        });
+        (result, source.stamps.take())
+    }
+
+    pub fn reject(&self, span: Range<usize>, message: String) {
+        self.mistakes.borrow_mut().push((span, message));
+    }
+
+    /// A path from the file, made relative to it.
+    pub fn resolve(&self, path: &str) -> PathBuf {
+        self.folder.join(path)
+    }
+
+    /// Reads a file, and notes it as one whose change means a reload.
+    pub fn text_of(&self, path: &Path) -> Result<String, String> {
+        let stamp = Stamps::of(path);
+        let too_large = stamp.1.is_some_and(|(_, length, ..)| length > MAX_FILE);
+        self.stamps.borrow_mut().0.push(stamp);
+        let text = if too_large { Err(io::Error::other("it is larger than 128 MB")) } else { fs::read_to_string(path) };
+        let text = text.map_err(|error| {
+            let cause = match error.kind() {
+                io::ErrorKind::InvalidData => "it is not UTF-8 text; save it as UTF-8".into(),
+                io::ErrorKind::IsADirectory => "it is a folder. Docker mounts one where the host has no such file: \
+                    mount a file that exists, or set PENSTOCK_UPSTREAM and PENSTOCK_LIMIT instead"
+                    .into(),
+                _ => error.to_string(),
+            };
+            format!("cannot read {}: {cause}", path.display())
+        })?;
+        Ok(text.trim_start_matches('\u{feff}').into())
+    }
+}
+
+/// Replaces `${NAME}` and `${NAME:-default}` from the environment. `$${` is a literal `${`.
+pub(super) fn expand(mut text: &str) -> Result<String, String> {
+    let mut expanded = String::new();
+    while let Some((before, after)) = text.split_once("${") {
+        expanded.push_str(before);
+        if before.ends_with('$') {
+            expanded.push('{');
+            text = after;
+            continue;
+        }
+        let (inside, rest) =
+            after.split_once('}').ok_or("`${` has no closing `}`; write `$${` for the characters themselves")?;
+        let value = match inside.split_once(":-") {
+            Some((name, default)) => {
+                env::var(name).ok().filter(|value| !value.is_empty()).unwrap_or_else(|| default.into())
+            }
+            None => env::var(inside)
+                .map_err(|_| format!("the variable {inside} is not set: set it, or write ${{{inside}:-default}}"))?,
+        };
+        expanded.push_str(&value);
+        text = rest;
+    }
+    Ok(expanded + text)
+}
