@@ -2,3 +2,5 @@
 mod algorithm;
 mod request;
 mod config;
+mod log;
+mod metrics;
