@@ -4,3 +4,4 @@ mod request;
 mod config;
 mod log;
 mod metrics;
+mod store;
