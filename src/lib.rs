@@ -5,3 +5,4 @@ mod config;
 mod log;
 mod metrics;
 mod store;
+mod limiter;
