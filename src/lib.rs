@@ -6,3 +6,5 @@ mod log;
 mod metrics;
 mod store;
 mod limiter;
+mod layer;
+mod proxy;
