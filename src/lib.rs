@@ -8,3 +8,5 @@ mod store;
 mod limiter;
 mod layer;
 mod proxy;
+mod admin;
+mod replay;

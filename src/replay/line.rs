@@ -1,0 +1,117 @@
+//! One logged request, whatever the log's format.
+
+use std::net::IpAddr;
+
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, header};
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+use serde::Deserialize;
+
+use super::{combined, json};
+use crate::algorithm::{DAY, Micros};
+
+/// Times past the year 2200, and requests longer than a week, are taken for damage.
+const LATEST: Micros = 230 * 365 * DAY;
+const LONGEST: Micros = 7 * DAY;
+
+pub struct Line {
+    pub time: Micros,
+    /// The log has whole seconds only.
+    pub coarse: bool,
+    pub peer: IpAddr,
+    pub method: Method,
+    pub uri: Uri,
+    pub headers: HeaderMap,
+    pub logged: Logged,
+    pub status: StatusCode,
+    /// Until the app answered.
+    pub duration: Option<Micros>,
+
+    // Only Penstock's own JSON has the rest.
+    pub claims: Option<Vec<LoggedClaim>>,
+    /// From the response head to its end.
+    pub sending: Micros,
+    /// How long a client stayed that left before its request was forwarded.
+    pub left_after: Option<Micros>,
+    pub unanswered: bool,
+    pub was_refused: bool,
+    pub reached_the_rules: bool,
+}
+
+/// The headers that a line would show if the request had them.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Logged {
+    /// Only those that it does show.
+    Present,
+    /// Those, and Referer and User-Agent.
+    Combined,
+    /// All but credentials, which Caddy leaves out.
+    AllButCredentials,
+}
+
+#[derive(Deserialize)]
+pub struct LoggedClaim {
+    pub rule: String,
+    pub key: String,
+    pub cost: u64,
+    pub tier: Option<String>,
+    pub stated: Option<String>,
+}
+
+impl Line {
+    pub(super) fn new(time: Micros, peer: IpAddr, method: &[u8], target: &[u8], status: u16) -> Option<Self> {
+        // Servers log targets that `Uri` does not take. Escaped, they read the same.
+        const UNUSUAL: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
+        let uri = Uri::try_from(target).or_else(|_| percent_encode(target, UNUSUAL).to_string().parse()).ok()?;
+        Some(Self {
+            time,
+            coarse: false,
+            peer,
+            method: Method::from_bytes(method).ok()?,
+            uri,
+            headers: HeaderMap::new(),
+            logged: Logged::Present,
+            // Servers log 0 where the client left first.
+            status: StatusCode::from_u16(if status == 0 { 499 } else { status }).ok()?,
+            duration: None,
+            claims: None,
+            sending: 0,
+            left_after: None,
+            unanswered: false,
+            was_refused: false,
+            reached_the_rules: true,
+        })
+    }
+
+    /// Adds a header, unless the log shows it as absent.
+    pub(super) fn add(&mut self, name: HeaderName, value: &[u8]) {
+        if let Some(value) = HeaderValue::from_bytes(value).ok().filter(|value| !value.is_empty() && value != "-") {
+            self.headers.append(name, value);
+        }
+    }
+
+    pub(super) fn shows(&self, name: &HeaderName) -> bool {
+        match self.logged {
+            Logged::AllButCredentials => name != header::COOKIE && name != header::AUTHORIZATION,
+            Logged::Combined if name == header::REFERER || name == header::USER_AGENT => true,
+            _ => self.headers.contains_key(name),
+        }
+    }
+
+    pub(super) fn claim(&self, rule: &str) -> Option<&LoggedClaim> {
+        self.claims.as_ref()?.iter().find(|claim| claim.rule == rule)
+    }
+}
+
+/// Reads lines of any known format.
+#[derive(Default)]
+pub struct LineReader(combined::Times);
+
+impl LineReader {
+    /// `None` if the line holds no request.
+    pub fn read(&mut self, text: &[u8]) -> Option<Line> {
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii();
+        let line = if text.starts_with(b"{") { json::read(text) } else { combined::read(text, &mut self.0) }?;
+        let longest = line.duration.max(line.left_after).unwrap_or(0).max(line.sending);
+        (line.time < LATEST && longest < LONGEST).then_some(line)
+    }
+}
