@@ -1,0 +1,217 @@
+//! The commands that talk to a running proxy.
+
+use std::{fmt::Write, net::TcpStream, time::Duration};
+
+use anyhow::{Context, bail};
+use http::{Request, Uri, header};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{Report, Settings, client::fetch, runtime, table};
+use crate::{
+    admin::api::{Ban, BanRequest, Inspection, KeyRequest, Reset, Status},
+    algorithm::SECOND,
+    config::{Origin, Ports},
+    limiter::go_duration,
+};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show each rule's counts, and the keys refused most
+    Status(Target),
+    /// Show what a key has left under each rule
+    Inspect(KeyArgs),
+    /// Forget a key's counts and bans
+    Reset(KeyArgs),
+    /// Refuse every request from an address or range
+    Ban {
+        address: String,
+        /// How long, such as 1h
+        #[arg(long = "for", value_name = "SPAN")]
+        span: String,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Lift a ban made with `ban`
+    Unban {
+        address: String,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Exit 0 if the proxy is up, and 1 if not
+    Health(Target),
+}
+
+#[derive(clap::Args)]
+pub struct KeyArgs {
+    /// An address, a value as the client sends it, or a fingerprint from a log
+    #[arg(value_name = "KEY")]
+    which: String,
+    /// Only under this rule
+    #[arg(long, value_name = "NAME")]
+    rule: Option<String>,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// The admin port, instead of the one in the file. The token is PENSTOCK_ADMIN_TOKEN
+    #[arg(long, env = "PENSTOCK_ADMIN", value_name = "URL")]
+    admin: Option<String>,
+    #[command(flatten)]
+    report: Report,
+}
+
+pub fn run(settings: &Settings, command: &Command) -> anyhow::Result<String> {
+    let key = |args: &KeyArgs| KeyRequest { key: args.which.clone(), rule: args.rule.clone() };
+    match command {
+        Command::Status(target) => target.call(settings, "status", None::<()>, status),
+        Command::Inspect(args) => args.target.call(settings, "inspect", Some(key(args)), inspection),
+        Command::Reset(args) => args.target.call(settings, "reset", Some(key(args)), reset),
+        Command::Ban { address, span, target } => {
+            let request = BanRequest { address: address.clone(), span: Some(span.clone()) };
+            target.call(settings, "ban", Some(request), |ban: &Ban| {
+                format!("{} is banned for {}.", ban.address, duration(ban.seconds))
+            })
+        }
+        Command::Unban { address, target } => {
+            let request = BanRequest { address: address.clone(), span: None };
+            target.call(settings, "unban", Some(request), |ban: &Ban| format!("{} is no longer banned.", ban.address))
+        }
+        // Docker reserves the status 2, so every failure here is a plain one.
+        Command::Health(target) => match target.health(settings) {
+            Ok(()) => target.report.show(&serde_json::json!({ "ok": true }), |_| "ok".into()),
+            Err(error) => bail!("{}", format!("{error:#}").trim_start_matches("error: ")),
+        },
+    }
+}
+
+fn ports(settings: &Settings) -> anyhow::Result<Ports> {
+    Ok(settings.file().map_or(Origin::Text(String::new()), Origin::File).load_ports(&settings.listen)?)
+}
+
+impl Target {
+    /// The admin port as `host:port`, and the token from the file.
+    fn find(&self, settings: &Settings) -> anyhow::Result<Option<(String, Option<String>)>> {
+        let Some(url) = &self.admin else {
+            return Ok(ports(settings)?.admin.map(|admin| (admin.listen.local().to_string(), admin.token)));
+        };
+        let uri = url
+            .parse::<Uri>()
+            .ok()
+            .filter(|uri| uri.scheme_str().is_none_or(|scheme| scheme == "http") && !url.contains('@'));
+        let server = uri.and_then(|uri| Some(format!("{}:{}", uri.host()?, uri.port_u16().unwrap_or(80))));
+        Ok(Some((server.context("--admin is a URL such as http://127.0.0.1:9090")?, None)))
+    }
+
+    fn call<T: Serialize + DeserializeOwned>(
+        &self,
+        settings: &Settings,
+        name: &str,
+        body: Option<impl Serialize>,
+        text: fn(&T) -> String,
+    ) -> anyhow::Result<String> {
+        let (server, token) = self
+            .find(settings)?
+            .context("no admin port is known: give -c FILE with an [admin] table, or --admin URL")?;
+        let token = token.or_else(|| std::env::var("PENSTOCK_ADMIN_TOKEN").ok());
+        let token = token.context("no token is known: set `token` in [admin], or PENSTOCK_ADMIN_TOKEN")?;
+        let request =
+            if body.is_some() { Request::post(format!("/api/{name}")) } else { Request::get(format!("/api/{name}")) };
+        let request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.trim()));
+        let body = body.map(|body| serde_json::to_string(&body)).transpose()?.unwrap_or_default();
+        let response = runtime()?
+            .block_on(fetch(&server, request, body))
+            .with_context(|| format!("cannot reach the admin port at http://{server}"))?;
+        let foreign =
+            || format!("http://{server} answered {}, and not as Penstock's admin port does", response.status());
+        if !response.status().is_success() {
+            let answer: serde_json::Value = serde_json::from_slice(response.body()).ok().with_context(foreign)?;
+            bail!("{}", answer["error"].as_str().with_context(foreign)?);
+        }
+        self.report.show(&serde_json::from_slice(response.body()).ok().with_context(foreign)?, text)
+    }
+
+    fn health(&self, settings: &Settings) -> anyhow::Result<()> {
+        let Some((server, _)) = self.find(settings)? else {
+            let address = ports(settings)?.listen[0].local();
+            return TcpStream::connect_timeout(&address, Duration::from_secs(3))
+                .map(drop)
+                .with_context(|| format!("nothing accepts at {address}"));
+        };
+        let response = runtime()?.block_on(fetch(&server, Request::get("/healthz"), String::new()));
+        let status = response.with_context(|| format!("cannot reach the admin port at http://{server}"))?.status();
+        if status.is_success() { Ok(()) } else { bail!("http://{server}/healthz answered {status}") }
+    }
+}
+
+fn duration(seconds: u64) -> String {
+    if seconds == 0 { "-".into() } else { go_duration(seconds * SECOND) }
+}
+
+fn status(status: &Status) -> String {
+    let mut text = format!(
+        "Penstock {}: {} connections, {} requests held, store: {}\n\n",
+        status.version, status.connections, status.held, status.store
+    );
+    let rules = status.rules.iter().map(|rule| {
+        let [allowed, held, refused, would_refuse] =
+            [rule.allowed, rule.held, rule.refused, rule.would_refuse].map(|count| count.to_string());
+        [rule.name.clone(), allowed, held, refused, would_refuse, rule.keys.to_string()]
+    });
+    text += &table(["RULE", "ALLOWED", "HELD", "REFUSED", "WOULD REFUSE", "KEYS"], rules);
+    let mut keys: Vec<_> =
+        status.rules.iter().flat_map(|rule| rule.most_refused.iter().map(move |key| (rule, key))).collect();
+    keys.sort_by_key(|(_, key)| std::cmp::Reverse(key.refused));
+    if !keys.is_empty() {
+        let rows = keys.iter().take(20).map(|(rule, key)| {
+            [
+                key.key.clone(),
+                rule.name.clone(),
+                key.refused.to_string(),
+                format!("{}s ago", key.seconds_ago),
+                duration(key.banned_for),
+            ]
+        });
+        let _ = write!(text, "\n\n{}", table(["REFUSED MOST", "RULE", "REFUSED", "LAST", "BANNED FOR"], rows));
+    }
+    if !status.bans.is_empty() {
+        let _ = write!(
+            text,
+            "\n\n{}",
+            table(["BANNED", "ENDS IN"], status.bans.iter().map(|ban| [ban.address.clone(), duration(ban.seconds)]))
+        );
+    }
+    text
+}
+
+fn inspection(inspection: &Inspection) -> String {
+    let rows = inspection.rules.iter().map(|key| {
+        let left = format!("{} of {} {}", key.remaining, key.limit, key.unit);
+        [
+            key.rule.clone(),
+            left,
+            duration(key.more_in),
+            duration(key.full_in),
+            duration(key.banned_for),
+            key.fingerprint.clone(),
+        ]
+    });
+    let mut text = match inspection.rules.is_empty() {
+        true => "No rule knows this key.".into(),
+        false => table(["RULE", "LEFT", "MORE IN", "FULL IN", "BANNED FOR", "FINGERPRINT"], rows),
+    };
+    if inspection.banned_for > 0 {
+        let _ = write!(text, "\nAn operator has banned this address for {} more.", duration(inspection.banned_for));
+    }
+    text + if inspection.exempt { "\nThis address is exempt from all rules." } else { "" }
+}
+
+fn reset(reset: &Reset) -> String {
+    let text = if reset.rules.is_empty() {
+        "No rule had counts for this key.".into()
+    } else {
+        format!("Reset under: {}.", reset.rules.join(", "))
+    };
+    text + if reset.unbanned { " The ban on its address is lifted." } else { "" }
+}

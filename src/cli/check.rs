@@ -1,0 +1,103 @@
+//! `penstock check`.
+
+use std::fmt::Write;
+
+use bytesize::ByteSize;
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Report, Settings, print};
+use crate::{
+    algorithm::{SECOND, in_words},
+    config::{Charging, Config, Location, Rule, warnings},
+    store::Table,
+};
+
+#[derive(Serialize)]
+struct Checked {
+    ok: bool,
+    routes: Vec<Described>,
+    rules: Vec<CheckedRule>,
+    warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Described {
+    name: String,
+    description: String,
+}
+
+#[derive(Serialize)]
+struct CheckedRule {
+    name: String,
+    description: String,
+    algorithm: Option<&'static str>,
+    /// What one key can spend in any span of the period.
+    most_per_period: Option<u64>,
+    period_seconds: Option<f64>,
+    max_memory_bytes: usize,
+}
+
+pub fn run(settings: &Settings, report: &Report) -> anyhow::Result<String> {
+    let config = settings.load().inspect_err(|error| {
+        if report.json {
+            print(&format!("{:#}", json!({ "ok": false, "errors": error.mistakes })));
+        }
+    })?;
+    let checked = Checked {
+        ok: true,
+        routes: config
+            .routes
+            .iter()
+            .map(|route| Described { name: route.name.clone(), description: route.to_string() })
+            .collect(),
+        rules: config.policy.rules.iter().map(|rule| check_rule(rule, &config)).collect(),
+        warnings: warnings(&config.policy.rules),
+    };
+    report.show(&checked, |checked| in_text(checked, &config))
+}
+
+fn check_rule(rule: &Rule, config: &Config) -> CheckedRule {
+    let (budget, store) = (rule.budget(), &config.policy.store);
+    let counted = budget.filter(|budget| budget.charging != Charging::AppTime);
+    let memory = budget.into_iter().flat_map(|budget| {
+        let keys = if rule.key.0 == [crate::request::Part::Global] { 1 } else { store.max_keys };
+        let marked = budget.ban_for.is_some() || matches!(store.location, Location::Redis(_));
+        let all = budget.tiers.iter().filter_map(|tier| tier.allowance).chain([budget.allowance]);
+        all.map(move |allowance| Table::bytes_for(keys, &allowance.meter, marked))
+    });
+    CheckedRule {
+        name: rule.name.clone(),
+        description: rule.to_string(),
+        algorithm: budget.map(|budget| budget.algorithm.name()),
+        most_per_period: counted.map(|budget| budget.most_in_a_period()),
+        period_seconds: budget.map(|budget| budget.allowance.rate.period as f64 / SECOND as f64),
+        max_memory_bytes: memory.max().unwrap_or(0),
+    }
+}
+
+fn in_text(checked: &Checked, config: &Config) -> String {
+    let listen: Vec<_> = config.ports.listen.iter().map(ToString::to_string).collect();
+    let mut text = format!("Listens on {}.\n", listen.join(" and "));
+    for route in &checked.routes {
+        let _ = writeln!(text, "Route {} {}.", route.name, route.description);
+    }
+    for (rule, source) in checked.rules.iter().zip(&config.policy.rules) {
+        let _ = writeln!(text, "\nRule {}: {}", rule.name, rule.description);
+        if let Some((most, budget)) = rule.most_per_period.zip(source.budget()) {
+            let _ = writeln!(
+                text,
+                "  A key gets at most {most} in any {}.",
+                in_words(budget.allowance.rate.period).trim_start_matches("1 ")
+            );
+        }
+        if rule.max_memory_bytes > 0 {
+            let _ =
+                writeln!(text, "  It takes up to {} of memory.", ByteSize(rule.max_memory_bytes as u64).display().si());
+        }
+    }
+    for warning in &checked.warnings {
+        let _ = write!(text, "\nwarning: {warning}\n");
+    }
+    text + "\nThe configuration is valid."
+}

@@ -1,0 +1,170 @@
+//! `penstock explain`. It asks the code that decides real requests.
+
+use std::{fmt::Write, net::IpAddr};
+
+use anyhow::Context;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, header};
+use serde::Serialize;
+
+use super::{Report, Settings};
+use crate::{
+    config::Rule,
+    limiter::{Application, Limiter},
+    request::{Quantifier, View, choose_route, printable},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The request's method
+    #[arg(short = 'X', long, default_value = "GET")]
+    method: String,
+    /// A request header, as 'Name: value'
+    #[arg(short = 'H', long = "header", value_name = "HEADER")]
+    headers: Vec<String>,
+    /// The address that the connection comes from
+    #[arg(long, value_name = "IP", default_value = "203.0.113.1")]
+    from: IpAddr,
+    /// A URL, or a path
+    url: String,
+    #[command(flatten)]
+    report: Report,
+}
+
+#[derive(Serialize)]
+struct Explanation {
+    client: IpAddr,
+    /// How the client's address was found.
+    client_from: String,
+    path_readings: Vec<String>,
+    route: Option<String>,
+    /// Why the request is turned away before any rule.
+    error: Option<String>,
+    rules: Vec<RuleExplanation>,
+}
+
+#[derive(Default, Serialize)]
+struct RuleExplanation {
+    name: String,
+    applies: bool,
+    /// The rule in words if it applies, or else why it does not.
+    reason: String,
+    key: Option<String>,
+    fingerprint: Option<String>,
+    tier: Option<String>,
+    cost: Option<u64>,
+}
+
+pub fn run(settings: &Settings, args: &Args) -> anyhow::Result<String> {
+    let config = settings.load()?;
+    let limiter = Limiter::detached(config.policy);
+    let (method, uri, headers) = args.request()?;
+    let client = limiter.client.identify(args.from, &headers);
+    let mut view = View::new(&method, &uri, &headers, Some(client))
+        .ok()
+        .context("the path is too long for how it is spelled: 414")?;
+    let route = choose_route(&config.routes, &view).map(|index| config.routes[index].name.as_str());
+    view.route = route.unwrap_or_default();
+
+    let header = &limiter.client.ip_header;
+    let client_from = match (
+        limiter.client.trusted_proxies.contains(crate::request::canonical(args.from)),
+        headers.contains_key(header),
+    ) {
+        (true, true) => format!("by {header}, since the peer is a trusted proxy"),
+        (false, true) => format!("the peer; it is not a trusted proxy, so {header} is ignored"),
+        (_, false) => "the peer".into(),
+    };
+    let rules = limiter
+        .rules
+        .iter()
+        .filter(|_| route.is_ok())
+        .map(|enforcer| explain_rule(&enforcer.rule, enforcer.apply(&view), &view));
+    let explanation = Explanation {
+        client: client.address,
+        client_from,
+        path_readings: view.path.iter().map(|reading| printable(reading.as_bytes())).collect(),
+        route: route.ok().map(Into::into),
+        error: route.err().map(|fault| fault.to_string()),
+        rules: rules.collect(),
+    };
+    args.report.show(&explanation, in_text)
+}
+
+impl Args {
+    fn request(&self) -> anyhow::Result<(Method, Uri, HeaderMap)> {
+        let whole = self.url.starts_with('/') || self.url.contains("://");
+        let uri: Uri = if whole { self.url.parse() } else { format!("http://{}", self.url).parse() }
+            .context("the URL cannot be read")?;
+        let mut headers = HeaderMap::new();
+        for line in &self.headers {
+            let header = line
+                .split_once(':')
+                .and_then(|(name, value)| Some((name.trim().parse().ok()?, value.trim().parse().ok()?)));
+            let (name, value): (HeaderName, HeaderValue) = header.context("a header is written as -H 'Name: value'")?;
+            headers.append(name, value);
+        }
+        // As with curl, a Host header wins over the URL's.
+        let uri = uri.path_and_query().filter(|_| headers.contains_key(header::HOST)).cloned().map_or(uri, Uri::from);
+        Ok((self.method.to_uppercase().parse().context("the method cannot be read")?, uri, headers))
+    }
+}
+
+fn explain_rule(rule: &Rule, application: Application<'_>, view: &View<'_>) -> RuleExplanation {
+    let name = rule.name.clone();
+    let reason = match application {
+        Application::Applies(claim) => {
+            return RuleExplanation {
+                name,
+                applies: true,
+                reason: rule.to_string(),
+                key: Some(claim.label()),
+                fingerprint: Some(claim.key.to_string()),
+                tier: claim.tier_name().map(Into::into),
+                cost: (claim.cost > 0).then_some(claim.cost),
+            };
+        }
+        Application::Exempt => "the client is exempt".into(),
+        Application::Unmatched => {
+            let mut fields: Vec<_> =
+                rule.matches.iter().filter_map(|matcher| matcher.mismatch(view, Quantifier::Any)).collect();
+            fields.dedup();
+            format!("its `match` does not hold for the {}", fields.join(" or the "))
+        }
+        Application::Excepted => "its `except` holds".into(),
+        Application::Skipped(part) => format!("it is skipped, because {part} is missing"),
+        Application::Faulty(fault) if rule.dry_run => {
+            format!("{fault}, which would get 400 were this not a dry run")
+        }
+        Application::Faulty(fault) => format!("{fault}, so the request gets 400"),
+    };
+    RuleExplanation { name, reason, ..RuleExplanation::default() }
+}
+
+fn in_text(explanation: &Explanation) -> String {
+    let mut text = format!(
+        "Client  {} ({})\nPath    {}\n",
+        explanation.client,
+        explanation.client_from,
+        explanation.path_readings.join("  or  ")
+    );
+    let _ = writeln!(
+        text,
+        "Route   {}\n",
+        explanation.route.as_ref().or(explanation.error.as_ref()).map_or("", String::as_str)
+    );
+    for rule in &explanation.rules {
+        let _ = writeln!(
+            text,
+            "{} {}: {}",
+            rule.name,
+            if rule.applies { "applies" } else { "does not apply" },
+            rule.reason
+        );
+        if let Some((key, fingerprint)) = rule.key.as_ref().zip(rule.fingerprint.as_ref()) {
+            let tier = rule.tier.as_ref().map(|tier| format!(", tier {tier}")).unwrap_or_default();
+            let cost = rule.cost.map(|cost| format!(", cost {cost}")).unwrap_or_default();
+            let _ = writeln!(text, "  key {key}, fingerprint {fingerprint}{tier}{cost}");
+        }
+    }
+    text
+}

@@ -1,0 +1,110 @@
+//! Swapping in a new configuration.
+
+use std::{
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    config::{Config, Listen, Origin, Rule, Stamps, warnings},
+    log,
+    proxy::{Hub, Site},
+};
+
+/// How long a change must stand, so that a file is not read while it is being written.
+const SETTLE: Duration = Duration::from_secs(1);
+
+pub struct Reloader {
+    origin: Origin,
+    listen: Vec<Listen>,
+    /// What the process started with, and keeps until it restarts.
+    first: Config,
+    loaded: Stamps,
+    /// A change, and when it was first seen.
+    changed: Option<(Stamps, Instant)>,
+}
+
+impl Reloader {
+    /// `first` and `loaded` are what `origin` gave, with `listen` as the override.
+    pub fn new(origin: Origin, listen: Vec<Listen>, first: Config, loaded: Stamps) -> Self {
+        Self { origin, listen, first, loaded, changed: None }
+    }
+
+    pub(super) fn change_has_stood(&mut self) -> bool {
+        let now = self.loaded.again();
+        match &self.changed {
+            _ if now == self.loaded => self.changed = None,
+            Some((seen, since)) if *seen == now => return since.elapsed() >= SETTLE,
+            _ => self.changed = Some((now, Instant::now())),
+        }
+        false
+    }
+
+    pub(super) fn reload(&mut self, hub: &Hub) {
+        let (config, stamps) = self.origin.load_stamped(&self.listen);
+        (self.loaded, self.changed) = (stamps, None);
+        let old = hub.site.load_full();
+        let build = |config| {
+            let limiter =
+                |config: &Config| Ok(old.limiter.reload(config.policy.clone(), old.limiter.shared.clock.now()));
+            Site::new(self.keep_what_needs_a_restart(config), Some(&old), limiter).map_err(|error| error.to_string())
+        };
+        let site = config.map_err(|error| error.to_string()).and_then(build);
+        hub.reload_ok.store(site.is_ok(), Relaxed);
+        match site {
+            Ok(site) => {
+                let (rules, settings) = (site.config.policy.rules.clone(), site.config.log.clone());
+                hub.site.store(site.into());
+                log::configure(&settings);
+                report(&old.config.policy.rules, &rules);
+            }
+            Err(error) => tracing::error!("the new configuration is not used, and the old one stays:\n{error}"),
+        }
+    }
+
+    fn keep_what_needs_a_restart(&self, mut config: Config) -> Config {
+        let fixed = |config: &Config| {
+            let (tls, admin) = (
+                config.tls.as_ref().map(|tls| tls.listen.clone()),
+                config.ports.admin.as_ref().map(|admin| admin.listen),
+            );
+            (config.ports.listen.clone(), tls, admin)
+        };
+        for (changed, what) in [
+            (fixed(&config) != fixed(&self.first), "a listener"),
+            (config.threads != self.first.threads, "`threads`"),
+            (
+                config.policy.store.location != self.first.policy.store.location,
+                "the store's location or Redis settings",
+            ),
+        ] {
+            if changed {
+                tracing::warn!("the change to {what} needs a restart");
+            }
+        }
+        // A TLS port stays open and needs certificates. One that is not open must not be redirected to.
+        if config.tls.is_some() != self.first.tls.is_some() {
+            config.tls.clone_from(&self.first.tls);
+        }
+        config
+    }
+}
+
+fn report(old: &[Rule], new: &[Rule]) {
+    let namesake = |rules: &'_ [Rule], rule: &Rule| rules.iter().position(|other| other.name == rule.name);
+    for rule in new {
+        match namesake(old, rule) {
+            None => tracing::info!("rule {} added: {rule}", rule.name),
+            Some(index) if old[index] != *rule => {
+                tracing::info!("rule {} changed: {rule}", rule.name)
+            }
+            Some(_) => {}
+        }
+    }
+    old.iter()
+        .filter(|rule| namesake(new, rule).is_none())
+        .for_each(|rule| tracing::info!("rule {} removed", rule.name));
+    let known = warnings(old);
+    warnings(new).iter().filter(|warning| !known.contains(warning)).for_each(|warning| tracing::warn!("{warning}"));
+    tracing::info!("reloaded");
+}
