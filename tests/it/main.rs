@@ -1,0 +1,29 @@
+//! Tests of the real binary, over real sockets on loopback.
+//!
+//! The machine may be slow, so a test waits for things with [`support::eventually`], and asserts
+//! that something took at least so long, never at most.
+
+#![allow(clippy::unwrap_used)]
+
+mod admin;
+mod browser;
+mod commands;
+mod connections;
+mod docker;
+mod forwarding;
+mod layer;
+mod limits;
+mod malformed;
+mod outages;
+mod peers;
+mod places;
+mod recipes;
+mod reload;
+mod replay;
+mod routes;
+mod samples;
+mod sharing;
+mod state;
+mod streams;
+mod support;
+mod tls;

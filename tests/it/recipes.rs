@@ -1,0 +1,111 @@
+//! The files in `config/`, with real requests.
+
+use std::fs;
+
+use crate::support::*;
+
+/// Runs a recipe with each `(from, to)` replaced.
+fn recipe(name: &str, changes: &[(&str, String)]) -> Proxy {
+    let text = fs::read_to_string(source(&format!("config/{name}.toml"))).unwrap();
+    let folder = tempfile::TempDir::new().unwrap();
+    fs::write(
+        folder.path().join("penstock.toml"),
+        changes.iter().fold(text, |text, (from, to)| text.replace(from, to)),
+    )
+    .unwrap();
+    fs::copy(source("config/api-pro-keys.txt"), folder.path().join("api-pro-keys.txt")).unwrap();
+    Proxy::launch(penstock(folder.path()).args(["--listen", "127.0.0.1:0"]), folder)
+}
+
+fn simple(name: &str) -> (App, Proxy) {
+    let app = App::start();
+    let proxy = recipe(name, &["localhost:3000", "localhost:8000"].map(|from| (from, app.address.to_string())));
+    (app, proxy)
+}
+
+#[test]
+fn wordpress() {
+    let (_app, proxy) = simple("wordpress");
+    assert!((0..80).all(|asset| proxy.status(&format!("GET /wp-content/{asset}.png?ver=1")) == 200));
+    assert_eq!(
+        [proxy.passes(200, "POST /wp-admin/admin-ajax.php"), proxy.passes(200, "POST /wp-cron.php?doing_wp_cron=1")],
+        [200; 2]
+    );
+    assert_eq!(proxy.passes(20, "POST //xmlrpc.php"), 10);
+    assert_eq!(proxy.passes(10, "POST /wp-login.php?status=302"), 10);
+    assert_eq!(proxy.passes(10, "POST /wp-login.php?action=lostpassword&status=302"), 3);
+    assert_eq!([proxy.passes(2, "POST /wp-login.php?status=403"), proxy.passes(9, "POST /wp-login.php")], [2, 3]);
+    assert_eq!(proxy.status("GET /"), 200);
+}
+
+#[test]
+fn login() {
+    let (_app, proxy) = simple("login");
+    assert_eq!([proxy.passes(20, "POST /login?status=302"), proxy.passes(20, "POST /login?status=401")], [20, 5]);
+    assert_eq!(proxy.passes(3, "POST /sms/resend\nCookie: session=a"), 1);
+    assert_eq!(
+        (0..30).map(|session| proxy.passes(1, &format!("POST /sms/resend\nCookie: session={session}"))).sum::<usize>(),
+        19
+    );
+}
+
+#[test]
+fn api() {
+    let (_app, proxy) = simple("api");
+    let limit = |key| proxy.ask(&format!("GET /api\nX-Api-Key: {key}")).number("x-ratelimit-limit");
+    assert_eq!((limit("example-pro-key"), limit("other"), proxy.status("GET /api")), (600, 60, 400));
+    assert_eq!(
+        [proxy.passes(9, "GET /api/export?status=500\nX-Api-Key: a"), proxy.passes(4, "GET /api/export\nX-Api-Key: a")],
+        [9, 3]
+    );
+    assert_eq!(
+        (0..30).map(|key| proxy.passes(1, &format!("GET /api?status=401\nX-Api-Key: invented-{key}"))).sum::<usize>(),
+        20
+    );
+}
+
+#[test]
+fn sandbox() {
+    let (production, sandbox) = (App::start(), App::start());
+    let proxy = recipe(
+        "sandbox",
+        &[("localhost:3000", production.address.to_string()), ("localhost:3001", sandbox.address.to_string())],
+    );
+    let statuses = at_once(60, |_| proxy.status("GET /?sleep=20\nHost: sandbox.example.com"));
+    assert!(count(&statuses, 200) >= 20 && count(&statuses, 429) >= 20);
+    assert!(
+        sandbox.state.most_running.load(std::sync::atomic::Ordering::SeqCst) <= 2 && production.requests().is_empty()
+    );
+    assert_eq!(proxy.passes(100, "GET /"), 100);
+}
+
+#[test]
+fn third_party() {
+    let certificate = Certificate::new("localhost");
+    let (server, third_party) = crate::tls::secure_app(&certificate);
+    let host = format!("localhost:{}", server.address.port());
+    let proxy =
+        recipe("third-party", &[("api.example.com\"", format!("{host}\"\nca = {:?}", certificate.file("pem")))]);
+    let started = std::time::Instant::now();
+    let mut calls: Vec<_> = (0..4).map(|_| connect(proxy.address)).collect();
+    for (number, call) in calls.iter_mut().enumerate() {
+        call.send(&format!("GET /{number}\nX-Forwarded-For: 192.0.2.1"));
+        pause(500);
+    }
+    assert!(calls.iter_mut().all(|call| call.read().status() == 200));
+    for (number, (request, time, _)) in third_party.seen.lock().unwrap().iter().enumerate() {
+        assert_eq!(request.head, format!("GET /{number} HTTP/1.1\r\nHost: {host}\r\n\r\n"));
+        assert!((*time - started).as_millis() >= 2100 * number as u128);
+    }
+}
+
+#[test]
+fn behind_a_cdn() {
+    let (app, proxy) = simple("behind-a-cdn");
+    for (chain, client) in
+        [("192.0.2.9, 198.51.100.1, 203.0.113.5", "198.51.100.1"), ("192.0.2.9, 198.51.100.2", "198.51.100.2")]
+    {
+        proxy.ask(&format!("GET /\nCF-Connecting-IP: 192.0.2.9\nX-Forwarded-For: {chain}"));
+        assert_eq!(app.last().header("x-real-ip"), Some(client));
+    }
+}

@@ -1,0 +1,123 @@
+//! The state file.
+
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use crate::support::*;
+
+fn exhausted(app: &App) -> Proxy {
+    let proxy = Proxy::before(app, &format!("store.file = 'state'; {ADMIN}; rule.a.limit = '5/day'"));
+    assert_eq!(proxy.passes(9, "GET /"), 5);
+    proxy
+}
+
+fn fails_to_start(folder: &std::path::Path, cause: &str) {
+    let output = penstock(folder).output().unwrap();
+    assert!(output.status.code() == Some(1) && both_outputs(&output).contains(cause), "{}", both_outputs(&output));
+}
+
+#[test]
+fn counts_and_bans_outlive_a_restart_by_default() {
+    let (app, port) = (App::start(), free_port());
+    let proxy = Proxy::start(&format!(
+        "listen = '{}'; upstream = '{}'; {ADMIN}; rule.a = {{ limit = '5/day', key = 'bearer' }}",
+        local(port),
+        app.address
+    ));
+    let request = "GET /\nAuthorization: Bearer hunter2";
+    assert_eq!(proxy.passes(9, request), 5);
+    proxy.api("ban", r#"{"address": "127.0.0.2", "for": "1h"}"#);
+    let proxy = Proxy::in_folder(proxy.stop(Signal::TERM));
+    assert_eq!([proxy.status(request), proxy.status_from(2, "GET /"), proxy.status("GET /")], [429, 429, 200]);
+    let file = proxy.path(&format!("state-{port}"));
+    assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
+    assert!(!String::from_utf8_lossy(&fs::read(file).unwrap()).contains("hunter2"));
+}
+
+#[test]
+fn a_crash_loses_only_what_came_after_the_last_save() {
+    let app = App::start();
+    let proxy = exhausted(&app);
+    // The second save from now began after the requests.
+    for client in [2, 3] {
+        let before = fs::read(proxy.path("state")).ok();
+        proxy.status_from(client, "GET /");
+        eventually("it saves by itself", || fs::read(proxy.path("state")).ok() != before);
+    }
+    assert_eq!(Proxy::in_folder(proxy.stop(Signal::KILL)).status("GET /"), 429);
+}
+
+#[test]
+fn a_damaged_file_is_set_aside_and_serving_goes_on() {
+    let app = App::start();
+    let folder = exhausted(&app).stop(Signal::TERM);
+    let mut damaged = fs::read(folder.path().join("state")).unwrap();
+    damaged.pop();
+    fs::write(folder.path().join("state"), &damaged).unwrap();
+    let proxy = Proxy::in_folder(folder);
+    assert!(proxy.status("GET /") == 200 && proxy.process.output().contains("is corrupt"));
+    let aside = fs::read_dir(proxy.folder.path())
+        .unwrap()
+        .flatten()
+        .find(|file| file.file_name().to_string_lossy().contains("corrupt"));
+    assert_eq!(fs::read(aside.unwrap().path()).unwrap(), damaged);
+}
+
+#[test]
+fn a_newer_file_is_left_untouched() {
+    let folder = folder_with(&format!("upstream = 'app:80'; store.file = 'state'; {NO_LIMIT}"));
+    let mut newer = b"PENSTOCK\x02\0\0\0whatever comes".to_vec();
+    newer.extend(crc32fast::hash(&newer).to_le_bytes());
+    fs::write(folder.path().join("state"), &newer).unwrap();
+    fails_to_start(folder.path(), "a newer Penstock wrote it");
+    assert_eq!(fs::read(folder.path().join("state")).unwrap(), newer);
+}
+
+#[test]
+fn a_file_that_cannot_be_had_is_an_error_if_named_and_a_warning_if_not() {
+    let app = App::start();
+    fails_to_start(exhausted(&app).folder.path(), "another Penstock");
+    // Not even root can write there.
+    fails_to_start(
+        folder_with(&format!("upstream = 'app:80'; store.file = '/proc/state'; {NO_LIMIT}")).path(),
+        "cannot keep state",
+    );
+    let folder = folder_with(&format!("upstream = '{}'; {NO_LIMIT}", app.address));
+    let proxy = Proxy::launch(penstock(folder.path()).env("STATE_DIRECTORY", "/proc"), folder);
+    assert!(proxy.status("GET /") == 200 && proxy.process.output().contains("will not outlive a restart"));
+}
+
+#[test]
+fn a_full_disk_keeps_the_old_file() {
+    let app = App::start();
+    let proxy = Proxy::in_folder(exhausted(&app).stop(Signal::TERM));
+    let fill_disk = || drop(std::os::unix::fs::symlink("/dev/full", proxy.path("state.new")));
+    fill_disk();
+    let good = fs::read(proxy.path("state")).unwrap();
+    assert_eq!(proxy.status_from(2, "GET /"), 200);
+    proxy.process.wait_for("No space left");
+    assert!(fs::read(proxy.path("state")).unwrap() == good || proxy.process.output().contains("works again"));
+    assert!(proxy.metric("store_errors_total") >= 1.0);
+    proxy.process.wait_for("works again");
+}
+
+#[test]
+#[ignore = "needs faketime"]
+fn a_step_of_the_wall_clock_changes_nothing() {
+    let app = App::start();
+    let folder = folder_with(&format!("upstream = '{}'; rule.a.limit = '1/30min'", app.address));
+    let mut command = crate::peers::with_fake_clock(folder.path(), "+0");
+    let proxy = Proxy::launch(&mut command, folder);
+    assert_eq!(proxy.status("GET /"), 200);
+    for (client, hours) in [(2, 1), (3, -1)] {
+        fs::write(proxy.path("clock"), format!("{hours:+}h")).unwrap();
+        assert!((1500..=1800).contains(&proxy.ask("GET /").number("retry-after")));
+        // The log's timestamps are the wall clock's, which shows that it did step.
+        assert_eq!([(); 2].map(|()| proxy.status_from(client, "GET /")), [200, 429]);
+        let key = format!("key=127.0.0.{client}");
+        proxy.process.wait_for(&key);
+        let log = proxy.process.output();
+        let logged: jiff::Timestamp =
+            log.lines().find(|line| line.contains(&key)).unwrap().split(' ').next().unwrap().parse().unwrap();
+        assert!((logged.as_second() - jiff::Timestamp::now().as_second() - 3600 * hours).abs() < 600);
+    }
+}

@@ -1,0 +1,153 @@
+//! Other programs, which end when their handle is dropped.
+
+use std::{
+    fs::{self, File},
+    net::{SocketAddr, TcpListener, TcpStream},
+    path::Path,
+    process::{Child, Command, ExitStatus, Output, Stdio},
+    sync::atomic::{AtomicU32, Ordering::SeqCst},
+};
+
+pub use rustix::process::Signal;
+use rustix::process::{Pid, kill_process};
+use tempfile::NamedTempFile;
+
+use super::eventually;
+
+/// A port for a program that cannot be given port 0. It is below the range that connections take
+/// their own ports from, so it stays free.
+pub fn free_port() -> u16 {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next = || 20_000 + ((std::process::id() * 500 + TAKEN.fetch_add(1, SeqCst)) % 12_000) as u16;
+    std::iter::repeat_with(next).find(|&port| TcpListener::bind(("0.0.0.0", port)).is_ok()).unwrap()
+}
+
+/// Traefik, kept from calling home.
+pub const TRAEFIK: &str = "traefik --global.checknewversion=false --global.sendanonymoususage=false";
+
+pub fn local(port: u16) -> SocketAddr {
+    ([127, 0, 0, 1], port).into()
+}
+
+pub fn wait_for_port(port: u16) {
+    eventually("the port accepts", || TcpStream::connect(local(port)).is_ok());
+}
+
+/// A command from words that hold no spaces.
+pub fn command(line: &str) -> Command {
+    let mut words = line.split_whitespace();
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
+    command
+}
+
+pub fn both_outputs(output: &Output) -> String {
+    String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into()
+}
+
+/// The standard output of a command that must succeed.
+#[track_caller]
+pub fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {}\n{}", output.status, both_outputs(&output));
+    String::from_utf8_lossy(&output.stdout).into()
+}
+
+pub struct Process {
+    child: Child,
+    output: NamedTempFile,
+}
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        let output = NamedTempFile::new().unwrap();
+        let file = || File::options().append(true).open(output.path()).unwrap();
+        let child = command.stdin(Stdio::null()).stdout(file()).stderr(file()).spawn();
+        Self { child: child.unwrap_or_else(|error| panic!("{command:?}: {error}")), output }
+    }
+
+    /// nginx as one process, with `http` as the inside of that block.
+    pub fn nginx(folder: &Path, http: &str) -> Self {
+        Self::spawn(&mut nginx_command(folder, http))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn output(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.output.path()).unwrap()).into()
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, text: &str) {
+        eventually(text, || self.output().contains(text));
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn has_exited(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        eventually("the process exits", || self.has_exited());
+        self.child.wait().unwrap()
+    }
+
+    /// A field of `/proc/PID/status`, such as `VmRSS`, in bytes.
+    pub fn memory(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        1024 * status
+            .lines()
+            .find(|line| line.starts_with(field))
+            .unwrap()
+            .split_whitespace()
+            .nth(1)
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+    }
+
+    /// The nanoseconds that its threads have run for.
+    pub fn cpu_time(&self) -> u64 {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten();
+        threads
+            .filter_map(|thread| {
+                fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
+            })
+            .sum()
+    }
+
+    pub fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count()
+    }
+}
+
+pub fn nginx_command(folder: &Path, http: &str) -> Command {
+    let file = folder.join(format!("nginx-{}.conf", free_port()));
+    let temporary: String = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|kind| format!("{kind}_temp_path {};", folder.display()))
+        .concat();
+    let main = format!(
+        "daemon off; master_process off; error_log stderr crit; pid {}.pid; events {{ worker_connections 16000; }}",
+        file.display()
+    );
+    fs::write(&file, format!("{main} http {{ {temporary} access_log off; {http} }}")).unwrap();
+    command(&format!("nginx -e stderr -p {} -c {}", folder.display(), file.display()))
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+        if std::thread::panicking() {
+            let output = self.output();
+            eprintln!(
+                "--- the end of a process's output:\n{}",
+                &output[output.ceil_char_boundary(output.len().saturating_sub(3000))..]
+            );
+        }
+    }
+}
