@@ -3,7 +3,7 @@
 pub mod api;
 mod exposition;
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::VecDeque, convert::Infallible, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
@@ -11,7 +11,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use subtle::ConstantTimeEq;
-use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
+use tokio::{net::TcpListener, task::JoinHandle, time::timeout};
 
 use self::api::Rejection;
 use crate::{proxy::Hub, request::digest};
@@ -21,9 +21,6 @@ const MAX_BODY: usize = 128 * 1024;
 
 /// For a request's head, and for its body.
 const PATIENCE: Duration = Duration::from_secs(5);
-
-/// No connection lasts longer, so that one which stops reading does not keep its slot.
-const LIFETIME: Duration = Duration::from_secs(600);
 
 /// The page runs only its own script, talks only to us, and cannot be framed.
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
@@ -38,20 +35,22 @@ const DASHBOARD: [(&str, &str, &str); 3] = [
 ];
 
 pub async fn serve(listener: TcpListener, hub: Arc<Hub>) {
-    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(slot) = slots.clone().acquire_owned().await {
+    let mut open = VecDeque::<JoinHandle<()>>::new();
+    loop {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
+        // The oldest makes room, so that idle connections never keep a health check waiting.
+        open.retain(|connection| !connection.is_finished());
+        open.drain(..(open.len() + 1).saturating_sub(MAX_CONNECTIONS)).for_each(|oldest| oldest.abort());
         let hub = hub.clone();
-        tokio::spawn(async move {
+        open.push_back(tokio::spawn(async move {
             let service = service_fn(|request| async { Ok::<_, Infallible>(answer(request, &hub).await) });
             let mut builder = http1::Builder::new();
             builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
-            let _ = timeout(LIFETIME, builder.serve_connection(TokioIo::new(stream), service)).await;
-            drop(slot);
-        });
+            let _ = builder.serve_connection(TokioIo::new(stream), service).await;
+        }));
     }
 }
 

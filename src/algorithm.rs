@@ -77,6 +77,14 @@ impl Meter {
         }
     }
 
+    /// Takes back a charge made at `charged`, as far as time has not already.
+    pub fn refund(&self, usage: &mut Usage, now: Micros, cost: u64, charged: Micros) {
+        match self {
+            Self::Bucket(bucket) => usage.mark = bucket.refund(usage.mark, now, cost, charged),
+            Self::Window(window) => window.refund(usage, now, cost, charged),
+        }
+    }
+
     /// What is spent and has not come back, rounded up. It exceeds the size in debt.
     pub fn spent(&self, usage: &Usage, now: Micros) -> u64 {
         match self {
@@ -97,9 +105,16 @@ impl Meter {
 
     /// Restates in this meter's numbers what was spent under `old`'s.
     pub fn carry(&self, old: &Self, usage: &mut Usage, now: Micros) {
-        // A window's log holds plain times and costs, which mean the same under any numbers.
-        if let (Self::Bucket(new), Self::Bucket(old)) = (self, old) {
-            usage.mark = new.carry(old, usage.mark, now);
+        match (old, self) {
+            (Self::Bucket(old), Self::Bucket(new)) => usage.mark = new.carry(old.level(usage.mark, now), old.unit, now),
+            (Self::Window(old), Self::Window(_)) => old.expire(usage, now),
+            (Self::Window(_), Self::Bucket(new)) => {
+                *usage = Usage { mark: new.carry(old.spent(usage, now), 1, now), log: Vec::new() }
+            }
+            (Self::Bucket(_), Self::Window(new)) => {
+                let spent = old.spent(&std::mem::take(usage), now);
+                new.charge(usage, now, spent);
+            }
         }
     }
 }

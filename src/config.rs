@@ -25,7 +25,7 @@ pub use describe::warnings;
 pub use mistake::ConfigError;
 pub use refusal::{Cors, Refusal};
 pub use route::{Endpoint, HostHeader, Route};
-pub use rule::{Kind, OnMissingKey, Rule};
+pub use rule::{Kind, Rule};
 pub use schema::schema;
 pub use serving::{AccessLog, Admin, Listen, Log, Timeouts};
 pub use source::Stamps;

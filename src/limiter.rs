@@ -25,7 +25,9 @@ pub use answer::{Answer, go_duration, own_answer};
 pub use claim::{Application, BadKey, Claim, Claims};
 pub use decide::{Cause, Decision, Refused, Verdict};
 pub use fair::{FairQueue, Place};
+pub use flight::Line;
 pub use keeper::Keeper;
+pub use seats::Seat;
 pub use stats::Outcome;
 pub use ticket::{Reply, Ticket};
 
@@ -34,7 +36,7 @@ use crate::{
     algorithm::Micros,
     config::{Charging, Kind, Location, Policy, Refusal, Rule},
     log::Throttle,
-    request::{ClientPolicy, Key},
+    request::{Client, ClientPolicy, Key},
     store::{Balance, Clock, Gauge, Store, StoreError, Table},
 };
 
@@ -128,6 +130,11 @@ impl Shared {
         self.closing.send_replace(Some(cutoff));
     }
 
+    /// Room to hold one request, for as long as the result is kept.
+    pub fn seat(&self, client: Option<Client>) -> Option<Seat> {
+        self.seats.take(client)
+    }
+
     /// Requests that are being held.
     pub fn held(&self) -> usize {
         self.seats.taken()
@@ -188,6 +195,8 @@ impl Enforcer {
 fn lineage(rule: &Rule) -> String {
     let kind = match &rule.kind {
         Kind::Budget(budget) if budget.charging == Charging::AppTime => "app-time",
+        // The default depends on the period, and a change of numbers must not start afresh.
+        Kind::Budget(budget) if !budget.algorithm_is_named => "default",
         Kind::Budget(budget) => budget.algorithm.name(),
         Kind::Places { .. } => "concurrency",
         Kind::Deny => "deny",

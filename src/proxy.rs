@@ -73,6 +73,11 @@ impl Hub {
         }
     }
 
+    /// Counts the 4xx that a head got which never became a request.
+    fn count_unreadable(&self) {
+        self.unrouted.add(3, 1);
+    }
+
     pub fn is_draining(&self) -> bool {
         self.census.is_draining()
     }

@@ -14,8 +14,8 @@ use http::{HeaderMap, Method, Uri, header};
 
 pub use address::{AddressSet, canonical, is_private, network, parse_address, parse_ranges, spelled};
 pub use client::{Client, ClientPolicy, X_FORWARDED_FOR};
-pub use key::{Identity, Key, KeyFault, KeySpec, Part, digest};
-pub use matcher::{Matcher, Quantifier};
+pub use key::{Identity, Key, KeyFault, KeySpec, OnMissingKey, Part, digest};
+pub use matcher::{METHOD_OVERRIDES, Matcher, Quantifier};
 pub use path::Readings;
 pub use pattern::{HostPattern, PathPattern, ValuePattern};
 pub use routing::{Destination, RouteFault, Selector, choose_route};

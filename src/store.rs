@@ -120,6 +120,15 @@ impl Store {
         }
     }
 
+    /// Takes back the charge made at `charged` for a request that never went.
+    pub fn refund(&self, gauge: &Gauge, key: Key, cost: u64, charged: Micros, now: Micros) -> Option<JoinHandle<()>> {
+        let Some(redis) = &self.redis else {
+            gauge.update(key, now, |record| gauge.meter.refund(&mut record.usage, now, cost, charged));
+            return None;
+        };
+        Some(redis.refund(gauge.clone(), key, cost, now.saturating_sub(charged), now))
+    }
+
     /// What this node last knew of a key.
     pub fn balance(&self, gauge: &Gauge, key: Key, now: Micros) -> Balance {
         gauge.balance(key, self.time(now))

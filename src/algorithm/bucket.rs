@@ -13,6 +13,9 @@ const MAX_LEVEL: u128 = 1 << 52;
 /// The longest that a key may take to recover. It keeps every time far from overflow.
 const MAX_RECOVERY: u128 = 120 * 365 * DAY as u128;
 
+/// About the year 2250, up to which no clock overflows.
+const LAST_MOMENT: Micros = 1 << 53;
+
 /// A bucket of `size` tokens.
 ///
 /// It has a clock of its own, which advances by `gain` every `step` microseconds, counted from
@@ -26,7 +29,7 @@ pub struct Bucket {
     pub unit: u64,
     pub step: Micros,
     pub gain: u64,
-    /// The highest level that a debt, or a change of numbers, may leave.
+    /// The highest level that a debt may reach.
     pub ceiling: u64,
 }
 
@@ -63,7 +66,10 @@ impl Bucket {
 
     /// A bucket that is refilled whole at every multiple of the period.
     pub fn fixed_window(rate: Rate) -> Self {
-        Self { size: rate.count, unit: 1, step: rate.period, gain: rate.count, ceiling: rate.count }
+        // Each step drains as much as the clock has room for, so that a new window also clears what
+        // was spent under a higher limit.
+        let gain = ((1 << 63) / LAST_MOMENT.div_ceil(rate.period)).min(MAX_LEVEL as u64).max(rate.count);
+        Self { size: rate.count, unit: 1, step: rate.period, gain, ceiling: rate.count }
     }
 
     /// The reading of the bucket's clock at `now`.
@@ -94,9 +100,20 @@ impl Bucket {
         self.charge(full_at, now, cost).min(deepest).max(full_at)
     }
 
-    pub(super) fn carry(&self, old: &Self, full_at: u64, now: Micros) -> u64 {
-        let level = u128::from(old.level(full_at, now)) * u128::from(self.unit);
-        let level = level.div_ceil(old.unit.into()).min(self.ceiling.into());
+    /// Returning more than has not yet drained would free what later requests have spent. While
+    /// turns are outstanding nothing is returned, or the next would come too close behind them.
+    pub(super) fn refund(&self, full_at: u64, now: Micros, cost: u64, charged: Micros) -> u64 {
+        if self.level(full_at, now) > self.size * self.unit {
+            return full_at;
+        }
+        let drained = self.clock(now).saturating_sub(self.clock(charged));
+        full_at.saturating_sub(cost.saturating_mul(self.unit).saturating_sub(drained))
+    }
+
+    /// The state for a `level` at which a token was worth `unit`. None of it is forgiven, or going
+    /// through smaller numbers and back would wipe what was spent.
+    pub(super) fn carry(&self, level: u64, unit: u64, now: Micros) -> u64 {
+        let level = (u128::from(level) * u128::from(self.unit)).div_ceil(unit.into()).min(MAX_LEVEL);
         self.clock(now).saturating_add(level as u64)
     }
 }

@@ -45,14 +45,24 @@ impl Window {
         0
     }
 
+    pub(super) fn expire(&self, usage: &mut Usage, now: Micros) {
+        usage.log.drain(..usage.log.len() - self.live(usage, now).len());
+    }
+
+    pub(super) fn refund(&self, usage: &mut Usage, now: Micros, cost: u64, charged: Micros) {
+        self.expire(usage, now);
+        let own = usage.log.iter_mut().find(|(last, _)| *last >= charged).filter(|_| now < charged + self.period);
+        own.into_iter().for_each(|(_, spent)| *spent = spent.saturating_sub(cost));
+        usage.log.retain(|&(_, spent)| spent > 0);
+    }
+
     pub(super) fn charge(&self, usage: &mut Usage, now: Micros, cost: u64) {
         if cost == 0 {
             return;
         }
-        let live = self.live(usage, now).len();
-        usage.log.drain(..usage.log.len() - live);
+        self.expire(usage, now);
         let recent = now < usage.mark.saturating_add(self.period.div_ceil(SLICES));
-        let shares = (self.count > MAX_ENTRIES as u64 && recent) || live >= MAX_ENTRIES;
+        let shares = (self.count > MAX_ENTRIES as u64 && recent) || usage.log.len() >= MAX_ENTRIES;
         // Threads read the clock before they take the lock, so `now` can be a little behind.
         let now = usage.log.last().map_or(now, |&(last, _)| now.max(last));
         match usage.log.last_mut() {

@@ -10,9 +10,10 @@ use super::{Report, Settings, client::fetch, runtime, table};
 use crate::{
     admin::api::{Ban, BanRequest, Inspection, KeyRequest, Reset, Status},
     algorithm::SECOND,
-    config::{Origin, Ports},
     limiter::go_duration,
 };
+
+const TOKEN: &str = "PENSTOCK_ADMIN_TOKEN";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -86,22 +87,24 @@ pub fn run(settings: &Settings, command: &Command) -> anyhow::Result<String> {
     }
 }
 
-fn ports(settings: &Settings) -> anyhow::Result<Ports> {
-    Ok(settings.file().map_or(Origin::Text(String::new()), Origin::File).load_ports(&settings.listen)?)
-}
-
 impl Target {
     /// The admin port as `host:port`, and the token from the file.
     fn find(&self, settings: &Settings) -> anyhow::Result<Option<(String, Option<String>)>> {
         let Some(url) = &self.admin else {
-            return Ok(ports(settings)?.admin.map(|admin| (admin.listen.local().to_string(), admin.token)));
+            return Ok(settings.load_ports()?.admin.map(|admin| (admin.listen.local().to_string(), admin.token)));
         };
+        // A file that is there may still have the token.
+        let token = settings
+            .load_ports()
+            .ok()
+            .and_then(|ports| ports.admin?.token)
+            .filter(|_| std::env::var_os(TOKEN).is_none());
         let uri = url
             .parse::<Uri>()
             .ok()
             .filter(|uri| uri.scheme_str().is_none_or(|scheme| scheme == "http") && !url.contains('@'));
         let server = uri.and_then(|uri| Some(format!("{}:{}", uri.host()?, uri.port_u16().unwrap_or(80))));
-        Ok(Some((server.context("--admin is a URL such as http://127.0.0.1:9090")?, None)))
+        Ok(Some((server.context("--admin is a URL such as http://127.0.0.1:9090")?, token)))
     }
 
     fn call<T: Serialize + DeserializeOwned>(
@@ -114,7 +117,7 @@ impl Target {
         let (server, token) = self
             .find(settings)?
             .context("no admin port is known: give -c FILE with an [admin] table, or --admin URL")?;
-        let token = token.or_else(|| std::env::var("PENSTOCK_ADMIN_TOKEN").ok());
+        let token = token.or_else(|| std::env::var(TOKEN).ok());
         let token = token.context("no token is known: set `token` in [admin], or PENSTOCK_ADMIN_TOKEN")?;
         let request =
             if body.is_some() { Request::post(format!("/api/{name}")) } else { Request::get(format!("/api/{name}")) };
@@ -134,7 +137,7 @@ impl Target {
 
     fn health(&self, settings: &Settings) -> anyhow::Result<()> {
         let Some((server, _)) = self.find(settings)? else {
-            let address = ports(settings)?.listen[0].local();
+            let address = settings.load_ports()?.listen[0].local();
             return TcpStream::connect_timeout(&address, Duration::from_secs(3))
                 .map(drop)
                 .with_context(|| format!("nothing accepts at {address}"));

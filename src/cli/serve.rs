@@ -9,7 +9,7 @@ use crate::{
 pub fn run(settings: &Settings) -> anyhow::Result<String> {
     let (config, stamps) = settings.load_stamped()?;
     log::configure(&config.log);
-    let reloader = Reloader::new(settings.origin()?, settings.listen.clone(), config.clone(), stamps);
+    let reloader = Reloader::new(settings.origin()?, settings.listen()?, config.clone(), stamps);
     Server::start(config, Some(reloader))?.run_while(std::future::pending());
     Ok(String::new())
 }

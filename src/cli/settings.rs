@@ -1,10 +1,13 @@
 //! Where the configuration comes from: a file, or flags and their variables.
 
-use std::path::{Path, PathBuf};
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
 
 use crate::{
     ConfigError,
-    config::{Config, Listen, Origin, Stamps},
+    config::{Config, Listen, Origin, Ports, Stamps},
 };
 
 const DEFAULT_FILE: &str = "penstock.toml";
@@ -13,7 +16,7 @@ const DEFAULT_FILE: &str = "penstock.toml";
 pub struct Settings {
     /// The configuration file [default: ./penstock.toml]
     #[arg(short, long, env = "PENSTOCK_CONFIG", value_name = "FILE", global = true, help_heading = "Settings")]
-    config: Option<PathBuf>,
+    config: Option<OsString>,
     /// Addresses to listen on, overriding the file [default: :8080]
     #[arg(
         long,
@@ -23,7 +26,7 @@ pub struct Settings {
         global = true,
         help_heading = "Settings"
     )]
-    pub listen: Vec<Listen>,
+    listen: Vec<String>,
     /// The app, such as http://localhost:3000
     #[arg(long, env = "PENSTOCK_UPSTREAM", value_name = "URL", global = true, help_heading = "Instead of a file")]
     pub upstream: Option<String>,
@@ -80,9 +83,24 @@ impl Settings {
             .collect()
     }
 
+    pub fn listen(&self) -> Result<Vec<Listen>, ConfigError> {
+        let each = self.listen.iter().filter(|address| !address.is_empty()).map(|address| address.parse());
+        each.collect::<Result<_, _>>().map_err(|fault| ConfigError::unreadable(format!("--listen: {fault}")))
+    }
+
+    /// The ports alone, which need no upstream and no limit.
+    pub fn load_ports(&self) -> Result<Ports, ConfigError> {
+        let origin = if self.file().is_some() { self.origin()? } else { Origin::Text(String::new()) };
+        origin.load_ports(&self.listen()?)
+    }
+
     /// The file, if one is named or the default one exists.
-    pub fn file(&self) -> Option<PathBuf> {
-        self.config.clone().or_else(|| Path::new(DEFAULT_FILE).exists().then(|| DEFAULT_FILE.into()))
+    fn file(&self) -> Option<PathBuf> {
+        self.config
+            .clone()
+            .filter(|path| !path.is_empty())
+            .map(PathBuf::from)
+            .or_else(|| Path::new(DEFAULT_FILE).exists().then(|| DEFAULT_FILE.into()))
     }
 
     pub fn origin(&self) -> Result<Origin, ConfigError> {
@@ -111,7 +129,7 @@ impl Settings {
 
     pub fn load_stamped(&self) -> Result<(Config, Stamps), ConfigError> {
         let origin = self.origin()?;
-        match origin.load_stamped(&self.listen) {
+        match origin.load_stamped(&self.listen()?) {
             (Ok(config), stamps) => Ok((config, stamps)),
             (Err(error), _) if origin.path().is_some() => Err(error),
             // The user wrote flags, so a mistake is put down to its flag and not to our TOML.

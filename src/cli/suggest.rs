@@ -36,7 +36,7 @@ pub fn run(settings: &Settings, args: &Args) -> anyhow::Result<String> {
         *log = copy.path().into();
         copies.push(copy);
     }
-    let head = head(settings);
+    let head = head(settings)?;
     let client = load(&format!("{head}\n[rule.any]\nlimit = '1/s'"))?.policy.client;
     let advice = with_progress(&logs, |inputs| survey(&client, inputs))?;
     let config = load(&write_file(&head, &advice, None))?;
@@ -52,15 +52,19 @@ fn load(text: &str) -> Result<Config, ConfigError> {
     Origin::Text(text.into()).load(&[]).map_err(|error| ConfigError::unreadable(messages(error)))
 }
 
-fn head(settings: &Settings) -> String {
+fn head(settings: &Settings) -> Result<String, ConfigError> {
     let mut head = match &settings.upstream {
         Some(url) => format!("upstream = {}\n", quoted(url)),
         None => "upstream = \"http://localhost:3000\"   # change this to your app\n".into(),
     };
+    let mut listen: Vec<_> = settings.listen()?.iter().map(ToString::to_string).collect();
+    // The app may be on the port that Penstock takes by default.
+    listen.extend((listen.is_empty() && head.contains(":8080")).then(|| ":8081".into()));
+    head.extend((!listen.is_empty()).then(|| format!("listen = {}\n", quoted_list(&listen))));
     if !settings.trusted_proxies.is_empty() {
         let _ = write!(head, "\n[client]\ntrusted_proxies = {}\n", quoted_list(&settings.trusted_proxies));
     }
-    head
+    Ok(head)
 }
 
 fn write_file(head: &str, advice: &Advice, summary: Option<&Summary>) -> String {

@@ -30,6 +30,7 @@ const MAX_NUMBER: u64 = i64::MAX as u64;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Budget {
     pub algorithm: Algorithm,
+    pub algorithm_is_named: bool,
     pub allowance: Allowance,
     pub tiers: Vec<Tier>,
     /// Costs by path, the most specific first.
@@ -185,6 +186,7 @@ pub(super) fn read_limit(table: &Table<'_>, limit: Node<'_>, key: &KeySpec) -> O
     let tiers = table.get("tier").map(|tiers| tier::read_all(tiers, &shape, key)).unwrap_or_default();
     Some(Budget {
         algorithm: shape.algorithm,
+        algorithm_is_named: named.is_some(),
         allowance: shape.allowance(table, limit, rate?)?,
         tiers,
         path_costs,
@@ -202,6 +204,7 @@ pub(super) fn read_app_time(table: &Table<'_>, node: Node<'_>, key: &KeySpec) ->
     })?;
     Some(Budget {
         algorithm: Algorithm::TokenBucket,
+        algorithm_is_named: false,
         allowance: Allowance { rate, meter: Meter::Bucket(node.check(Bucket::new(rate, rate.count, 1))?), max_wait: 0 },
         tiers: Vec::new(),
         path_costs: Vec::new(),
@@ -214,13 +217,13 @@ pub(super) fn read_app_time(table: &Table<'_>, node: Node<'_>, key: &KeySpec) ->
 
 /// A period over a minute is a quota, which a full bucket would pass twice in the first period.
 fn default_algorithm(table: &Table<'_>, rate: Option<Rate>) -> Algorithm {
+    let tiers = table.get("tier").map(|tiers| tiers.entries()).unwrap_or_default();
     let bucket_setting = ["burst", "quantum", "queue", "cost_header"].iter().any(|name| table.has(name))
-        || (table.has("max_wait") && !table.has("count_status"));
-    if !bucket_setting && rate.is_some_and(|rate| rate.period > MINUTE) {
-        Algorithm::SlidingWindow
-    } else {
-        Algorithm::TokenBucket
-    }
+        || (table.has("max_wait") && !table.has("count_status"))
+        || tiers.iter().any(|tier| tier.child("burst").is_some());
+    let tier_rates = tiers.iter().filter_map(|tier| tier.child("limit")?.text()?.parse::<Rate>().ok());
+    let is_quota = tier_rates.chain(rate).any(|rate| rate.period > MINUTE);
+    if is_quota && !bucket_setting { Algorithm::SlidingWindow } else { Algorithm::TokenBucket }
 }
 
 fn forbid_misfits(table: &Table<'_>, shape: &Shape) {

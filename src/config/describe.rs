@@ -83,6 +83,7 @@ impl Budget {
     pub fn most_in_a_period(&self) -> u64 {
         let Allowance { rate, meter, .. } = self.allowance;
         match meter {
+            _ if self.algorithm == Algorithm::FixedWindow => 2 * rate.count,
             Meter::Bucket(bucket) if bucket.step > 1 => bucket.size + rate.period.div_ceil(bucket.step) * bucket.gain,
             Meter::Bucket(bucket) => bucket.size + rate.count - 1,
             Meter::Window(window) => window.count,
@@ -102,8 +103,16 @@ impl fmt::Display for Route {
 
 /// Ways round the rules that are valid, and that their author may not have seen.
 pub fn warnings(rules: &[Rule]) -> Vec<String> {
-    let per_address =
-        |rule: &&Rule| rule.key.0.iter().all(Part::is_address) && rule.budget().is_some() && !rule.dry_run;
+    // A rule that counts only some answers stops invented keys if the app's refusal is among them.
+    let counts_guesses = |budget: &Budget| match &budget.charging {
+        Charging::OnAnswer { statuses, .. } => {
+            statuses.is_empty() || statuses.iter().any(|range| range.contains(&401) || range.contains(&403))
+        }
+        _ => true,
+    };
+    let per_address = |rule: &&Rule| {
+        rule.key.0.iter().all(Part::is_address) && rule.budget().is_some_and(counts_guesses) && !rule.dry_run
+    };
     let covered = |rule: &Rule| rules.iter().filter(per_address).any(|guard| covers(guard, rule));
     let warning = |rule: &Rule| {
         let risk = if rule.key.0.iter().any(Part::is_value) {
@@ -126,5 +135,6 @@ fn covers(guard: &Rule, rule: &Rule) -> bool {
         inner == outer || (only_paths && !inner.paths.is_empty() && inner.paths.iter().all(beneath))
     };
     let all_within = rule.matches.iter().all(|inner| guard.matches.iter().any(|outer| within(inner, outer)));
-    guard.matches.is_empty() || (!rule.matches.is_empty() && all_within)
+    let excepts_no_more = guard.excepts.iter().all(|except| rule.excepts.contains(except));
+    excepts_no_more && (guard.matches.is_empty() || (!rule.matches.is_empty() && all_within))
 }

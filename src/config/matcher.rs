@@ -34,7 +34,7 @@ pub(super) fn read(node: Node<'_>, routes: &[String]) -> Option<Matcher> {
 
 fn method(text: &str) -> Result<Method, &'static str> {
     let one_word = text.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-');
-    let method = text.to_ascii_uppercase().parse().ok().filter(|_| one_word);
+    let method = text.to_ascii_uppercase().parse().ok().filter(|method| one_word && method != "ALL" && method != "ANY");
     method.ok_or("a method is one word; write several as [\"GET\", \"POST\"], and leave it out for all")
 }
 

@@ -1,9 +1,11 @@
 //! Mistakes in a file, shown with their line and a caret.
 
-use std::{fmt, ops::Range, path::Path};
+use std::{fmt, net::SocketAddr, ops::Range, path::Path};
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use serde::Serialize;
+
+use crate::algorithm::{Rate, parse_span};
 
 /// The most mistakes that are shown.
 const MAX_SHOWN: usize = 50;
@@ -54,27 +56,39 @@ impl ConfigError {
     }
 }
 
-/// The text with passwords, tokens and listed keys starred out, byte for byte so that spans hold.
+/// The text with whatever may be a secret starred out, byte for byte so that spans hold.
 ///
-/// It works on the text alone, because a file that does not parse must not show them either.
+/// It goes by words and not by keys, because a file that is misspelt or does not parse must not
+/// show them either.
 fn mask_secrets(text: &str) -> String {
-    let mut in_keys = false;
-    let mask_line = |line: &str| {
-        let end = line.trim_end().len();
-        let value_of = |name| line.find(name).filter(|&at| line[at + str::len(name)..].trim_start().starts_with('='));
-        let listed = value_of("keys").filter(|&at| !line[..at].ends_with('_'));
-        let secret = match (listed.or(value_of("token")), line.find("://"), line.rfind('@')) {
-            _ if in_keys => 0..end,
-            (Some(name), ..) => line[name..].find('=').map_or(end, |equals| name + equals + 1)..end,
-            (_, Some(scheme), Some(at)) if scheme < at => scheme + 3..at,
-            _ => 0..0,
-        };
-        in_keys = (in_keys || (listed.is_some() && line.contains('['))) && !line.contains(']');
-        let hide = |(at, c): (usize, char)| match secret.contains(&at) && !" \"',[]".contains(c) {
-            true => "*".repeat(c.len_utf8()),
-            false => c.into(),
-        };
-        line.char_indices().map(hide).collect::<String>()
+    const SIGNS: [&str; 13] = [
+        "redis", "store", "admin", "tier", "token", "pass", "secret", "keys", "@", "header=", "header.", "query=",
+        "query.",
+    ];
+    let signals = |text: &str| SIGNS.iter().any(|sign| text.to_lowercase().replace(' ', "").contains(sign));
+    let mut heading = "";
+    let mask_line = |line| {
+        let name =
+            str::trim(line).strip_prefix('[').filter(|rest| rest.starts_with(|c: char| c.is_alphabetic() || c == '['));
+        heading = name.unwrap_or(heading);
+        // A line with no `=` goes on with a list, which may be of keys.
+        let value = line.find('=').map_or(0, |equals| equals + 1);
+        let matches_values = heading.contains(".header") || heading.contains(".query");
+        if name.is_some() || !(value == 0 || matches_values || signals(line) || signals(heading)) {
+            return line.to_owned();
+        }
+        let quoted = line.contains(['"', '\'']);
+        let pieces = line[value..].split_inclusive(['"', '\'']).enumerate().map(|(index, piece)| {
+            let inside = piece.trim_end_matches(['"', '\'', '\r', '\n']);
+            let harmless =
+                inside.parse::<Rate>().is_ok() || parse_span(inside).is_ok() || inside.parse::<SocketAddr>().is_ok();
+            if harmless || (quoted && index % 2 == 0) {
+                piece.into()
+            } else {
+                "*".repeat(inside.len()) + &piece[inside.len()..]
+            }
+        });
+        pieces.fold(line[..value].to_owned(), |line, piece| line + &piece)
     };
     text.split_inclusive('\n').map(mask_line).collect()
 }

@@ -159,7 +159,8 @@ fn upstream(node: Node<'_>, own: &[Listen]) -> Option<Upstream> {
         }
     }
     let size = |text: &str| {
-        text.parse::<ByteSize>().map(|size| size.as_u64()).map_err(|_| "a size is written as \"100MB\" or \"512KiB\"")
+        let bytes = text.parse::<ByteSize>().ok().map(|size| size.as_u64()).filter(|&bytes| bytes > 0);
+        bytes.ok_or("a size is written as \"100MB\" or \"512KiB\"; for no bound, leave `max_body` out")
     };
     Some(Upstream {
         tls: if secure { tls::client(node, field("ca")) } else { None },
@@ -175,11 +176,12 @@ fn upstream(node: Node<'_>, own: &[Listen]) -> Option<Upstream> {
 }
 
 fn host_header(text: &str) -> Result<HostHeader, &'static str> {
+    const FORMS: &str = "`host_header` is \"client\", \"upstream\" or a host name";
     match text.to_ascii_lowercase().as_str() {
         "client" => Ok(HostHeader::Client),
         "upstream" => Ok(HostHeader::Upstream),
-        _ => (text.parse::<Authority>().ok().and_then(|_| text.parse().ok()).map(HostHeader::Named))
-            .ok_or("`host_header` is \"client\", \"upstream\" or a host name"),
+        "true" | "false" => Err(FORMS),
+        _ => (text.parse::<Authority>().ok().and_then(|_| text.parse().ok()).map(HostHeader::Named)).ok_or(FORMS),
     }
 }
 

@@ -3,7 +3,7 @@
 use super::{APP_TIME_TOKEN, Budget, Charging, Refusal, budget, fields, matcher, node::Node, refusal};
 use crate::{
     algorithm::{MILLISECOND, Micros},
-    request::{KeySpec, Matcher, Part, Quantifier, View},
+    request::{KeySpec, Matcher, OnMissingKey, Part, Quantifier, View},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -29,13 +29,6 @@ pub enum Kind {
         max_wait: Micros,
     },
     Deny,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum OnMissingKey {
-    Ip,
-    Skip,
-    Refuse,
 }
 
 impl Rule {

@@ -167,6 +167,7 @@ pub(super) fn log(node: Node<'_>) -> Option<Log> {
         access: table.read("access", |node| match node.text()?.to_ascii_lowercase().as_str() {
             "stdout" | "true" | "-" => Some(AccessLog::Stdout),
             "false" | "off" | "none" | "" => None,
+            "stderr" => Some(AccessLog::File("/dev/stderr".into())),
             _ => node.path().map(AccessLog::File),
         }),
     })

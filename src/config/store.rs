@@ -83,8 +83,8 @@ pub(super) fn read(node: Node<'_>) -> Option<StoreConfig> {
         table.read("max_keys", |node| node.integer(1..=4_000_000_000)).unwrap_or(StoreConfig::default().max_keys);
     let Some(url) = table.get("redis") else {
         table.forbid(&["prefix", "timeout", "on_error"], "it is a setting for `redis`");
-        let file = table.read("file", |node| match node.text()?.as_str() {
-            "false" => Some(Location::Nowhere),
+        let file = table.read("file", |node| match node.text()?.to_ascii_lowercase().as_str() {
+            "false" | "off" | "none" => Some(Location::Nowhere),
             "true" => None,
             _ => node.path().map(Location::File),
         });

@@ -32,6 +32,11 @@ fn a_setting_that_makes_no_sense_says_why() {
         ("limit = '1/s'; match = { method = 'GET, POST' }", "one word"),
         ("limit = '1/s'; match = { path = [] }", "empty list"),
         ("limit = '${PENSTOCK_TEST_UNSET}'", "is not set"),
+        ("limit = '1/s'; match.method = 'ALL'", "leave it out"),
+        ("limit = '1/s'; match.path = '/users/{id}'", "`*` for"),
+        ("limit = '1/s'; match.path = '/a,/b'", "a list"),
+        ("limit = '1/s'; match.host = 'a.test,b.test'", "a host is"),
+        ("limit = '1/s'; key = 'query:user,ip'", "not a key"),
         ("concurrency = 2; burst = 3", "no budget"),
         ("deny = true; key = 'ip'", "counts nothing"),
         ("app_time = '10/min'", "not a span"),
@@ -83,6 +88,11 @@ fn no_error_shows_a_secret() {
     for text in [
         "[store]\nredis = 'redis+odd://user:hunter2@cache'",
         "[store]\nredis = 'redis://:hunter2@cache",
+        "[store]\npassword = 'hunter2'",
+        "[store]\nredis = ':hunter2@cache'",
+        "[admin]\ntokn = hunter2",
+        "[rule.a]\nlimit = '1/s'\n[rule.a.tier.b]\nkes = ['hunter2']",
+        "[rule.a]\nmatch = { header = { X-Bypass = 'hunter2' }, pth = '/' }",
         "[admin]\ntoken = 'hunter2 é'",
         "[rule.a]\nlimit = '1/s'\n[rule.a.tier.b]\nlimit = '2/s'\nkeys = [\n  'hunter2',\n]",
     ] {
@@ -96,6 +106,7 @@ fn a_long_period_is_a_quota_unless_it_has_a_buckets_setting() {
     for (rule, algorithm) in [
         ("limit = '6/min'", Algorithm::TokenBucket),
         ("limit = '6/h'", Algorithm::SlidingWindow),
+        ("limit = '6/min'; tier.a = { keys = '::1', limit = '99/day' }", Algorithm::SlidingWindow),
         ("limit = '6/h'; burst = 2", Algorithm::TokenBucket),
         ("limit = '6/h'; max_wait = '1s'", Algorithm::TokenBucket),
         ("limit = '6/h'; max_wait = '1s'; count_status = '4XX'", Algorithm::SlidingWindow),

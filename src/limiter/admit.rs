@@ -45,7 +45,7 @@ impl Limiter {
     /// Requests that wait on one key stand in line, and only the first is decided again.
     async fn wait_in_line(&self, client: Option<Client>, claims: &[Claim<'_>], mut decision: Decision) -> Decision {
         let (arrived, first_rulings) = (decision.time, decision.rulings.clone());
-        let seat = self.shared.seats.take(client);
+        let seat = self.shared.seat(client);
         let mut front: Option<(Arc<Line>, _)> = None;
         while let Verdict::Wait { line, max_wait, otherwise } = &decision.verdict {
             let deadline = arrived + max_wait;

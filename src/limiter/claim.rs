@@ -6,8 +6,8 @@ use smallvec::SmallVec;
 
 use super::{Enforcer, Limiter};
 use crate::{
-    config::{Kind, OnMissingKey},
-    request::{Identity, Key, KeyFault, Part, View},
+    config::Kind,
+    request::{Identity, Key, KeyFault, OnMissingKey, Part, View},
 };
 
 /// What a request asks of one rule.
@@ -64,7 +64,7 @@ impl Enforcer {
             _ if rule.excepts(view) => return Application::Excepted,
             _ => {}
         }
-        let identity = match rule.key.identify(view, rule.on_missing_key == OnMissingKey::Ip) {
+        let identity = match rule.key.identify(view, rule.on_missing_key) {
             Ok(identity) => identity,
             Err(KeyFault::Missing(part)) if rule.on_missing_key == OnMissingKey::Skip || view.is_preflight() => {
                 return Application::Skipped(part);

@@ -91,12 +91,15 @@ struct Pending {
     share: Option<Share>,
     /// A turn that a departed client left.
     vacancy: Option<Micros>,
+    /// Until it would pass without waiting, which a vacant turn does not bring nearer.
+    full_wait: Micros,
 }
 
 impl Pending {
     /// Takes what lives on this node: a place, a reservation or a vacant turn.
     fn begin(claim: &Claim<'_>, now: Micros) -> Self {
-        let mut pending = Self { ruling: Ruling::PASS, max_wait: 0, mode: None, share: None, vacancy: None };
+        let mut pending =
+            Self { ruling: Ruling::PASS, max_wait: 0, mode: None, share: None, vacancy: None, full_wait: 0 };
         let (rule, flight) = (&claim.enforcer.rule, &claim.enforcer.flight);
         match &rule.kind {
             Kind::Deny => pending.ruling = Ruling { standing: Standing::Banned, wait: Micros::MAX, first: false },
@@ -143,8 +146,9 @@ impl Pending {
     }
 
     fn hear(&mut self, ruling: Ruling, now: Micros) {
+        self.full_wait = ruling.wait;
         self.ruling = match self.vacancy {
-            Some(turn) if ruling.standing == Standing::Pass && turn > now => {
+            Some(turn) if ruling.standing == Standing::Pass => {
                 Ruling { standing: Standing::Held, wait: turn - now, first: false }
             }
             _ => ruling,
@@ -174,7 +178,7 @@ impl Limiter {
 
         // The seat is taken first, because a request that finds none must not be charged.
         let needs_seat = all_enforced().any(|index| pending[index].may_hold());
-        let seat = needs_seat.then(|| self.shared.seats.take(client)).flatten();
+        let seat = needs_seat.then(|| self.shared.seat(client)).flatten();
         let stopped = |pending: &Pending| {
             pending.ruling.standing != Standing::Pass || (pending.vacancy.is_some() && seat.is_none())
         };
@@ -193,8 +197,8 @@ impl Limiter {
         }
         let rulings: Rulings = pending.iter().map(|pending| pending.ruling).collect();
 
-        let longest = all_enforced().max_by_key(|&index| (rulings[index].wait, rulings[index].standing));
-        let wait = longest.map_or(0, |index| rulings[index].wait);
+        let hold = all_enforced().map(|index| rulings[index].wait).max().unwrap_or(0);
+        let wait = all_enforced().map(|index| pending[index].full_wait).fold(hold, Micros::max);
         let obstacle = all_enforced().filter(|&index| !terms.admits(rulings[index].standing));
         let obstacle = obstacle.max_by_key(|&index| {
             (rulings[index].standing != Standing::Blocked, rulings[index].wait, Micros::MAX - pending[index].max_wait)
@@ -213,10 +217,11 @@ impl Limiter {
                 Verdict::Refuse(Refused::UNAVAILABLE)
             }
             _ => {
-                let stake = |(pending, claim): (Pending, _)| Stake::new(claim, pending.ruling, pending.share, now);
+                let stake =
+                    |(pending, claim): (Pending, _)| Stake::new(claim, pending.ruling, pending.share, hold > 0, now);
                 let ticket =
-                    Ticket::new(pending.into_iter().zip(claims).filter_map(stake).collect(), seat.filter(|_| wait > 0));
-                return Decision { verdict: Verdict::Pass { at: now + wait, ticket }, time: now, rulings };
+                    Ticket::new(pending.into_iter().zip(claims).filter_map(stake).collect(), seat.filter(|_| hold > 0));
+                return Decision { verdict: Verdict::Pass { at: now + hold, ticket }, time: now, rulings };
             }
         };
         pending.into_iter().zip(claims).for_each(|(pending, claim)| pending.undo(claim));

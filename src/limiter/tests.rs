@@ -170,12 +170,14 @@ fn keys_are_one_for_each_party() {
 /// Stored state is found by these, so they may never change.
 #[test]
 fn fingerprints_and_lineages_are_stable() {
-    let limiter = limiter("rule.a.limit = '1/h'; rule.b = { limit = '1/s', key = ['header:K', 'host'] }");
+    let limiter = limiter(
+        "rule.a.limit = '1/h'; rule.b = { limit = '1/s', algorithm = 'token-bucket', key = ['header:K', 'host'] }",
+    );
     let keys = request(1, "GET / k:v host:h").keys(&limiter).unwrap();
     assert_eq!(keys.iter().map(Key::to_string).collect::<Vec<_>>(), ["5633e87dd3152a5b", "dcba6228283d496e"]);
     assert_eq!(
         [0, 1].map(|rule| limiter.rules[rule].table.lineage.as_str()),
-        ["sliding-window ip", "token-bucket header:k,host"]
+        ["default ip", "token-bucket header:k,host"]
     );
 }
 
@@ -256,6 +258,48 @@ fn what_was_spent_follows_a_rules_name_through_reloads() {
     assert_eq!(passed(&raised, 1, 20, START), 3);
     let rekeyed = raised.reload(policy("rule.a = { limit = '13/min', key = 'ip/24' }"), START);
     assert_eq!(passed(&rekeyed, 1, 20, START), 13);
+}
+
+#[test]
+fn going_through_other_numbers_and_back_forgives_nothing() {
+    for (first, other) in [
+        ("limit = '50/day', algorithm = 'fixed-window'", "limit = '1/day', algorithm = 'fixed-window'"),
+        ("limit = '50/day', burst = 50", "limit = '1/day', burst = 1"),
+        ("limit = '50/min'", "limit = '50/h'"),
+    ] {
+        let with = |numbers| policy(&format!("rule.a = {{ {numbers} }}"));
+        let mut limiter = Limiter::detached(with(first));
+        assert_eq!(passed(&limiter, 1, 60, START), 50);
+        for numbers in [other, first] {
+            limiter = limiter.reload(with(numbers), START);
+            assert_eq!(passed(&limiter, 1, 60, START), 0, "{numbers}");
+        }
+        let lowered = limiter.reload(with(other), START);
+        assert!(!other.contains("fixed") || send(&lowered, 1, START) == Err(DAY), "a new window clears it all");
+    }
+}
+
+#[test]
+fn hanging_up_while_held_drains_no_shared_budget() {
+    for shared in ["limit = '5/day'", "limit = '5/day', burst = 5"] {
+        let limiter = limiter(&format!(
+            "rule.own = {{ limit = '2/min', algorithm = 'leaky-bucket' }}; rule.all = {{ {shared}, key = 'global' }}"
+        ));
+        send(&limiter, 1, START).unwrap();
+        for _ in 0..60 {
+            let Verdict::Pass { mut ticket, .. } = request(1, "GET /").decide(&limiter, START).verdict else {
+                panic!("it is held")
+            };
+            ticket.abandon(START);
+        }
+        assert_eq!((2..20).map(|client| passed(&limiter, client, 1, START)).sum::<usize>(), 4);
+    }
+}
+
+#[test]
+fn a_second_cookie_of_the_name_dodges_no_rule() {
+    let limiter = limiter("rule.a = { limit = '1/s', key = 'cookie:s', on_missing_key = 'skip' }");
+    assert_eq!(["GET /", "GET / cookie:s=a;s=b"].map(|line| request(1, line).keys(&limiter).unwrap().len()), [0, 1]);
 }
 
 #[test]

@@ -47,31 +47,45 @@ pub(super) struct Stake {
     tier: Option<usize>,
     cost: u64,
     share: Option<Share>,
-    /// The turn that it is held for.
-    turn: Option<Micros>,
+    payment: Payment,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Payment {
+    /// Nothing will be charged or returned.
+    Final,
     /// It is charged when it is answered.
-    owes: bool,
+    Owed,
+    /// It paid for a turn at this time, which another request may have if it leaves.
+    Turn(Micros),
+    /// It paid at this time, and another rule holds it. If it leaves it is refunded, or a client
+    /// could drain a shared budget by taking its own vacant turn over and over.
+    Refundable(Micros),
 }
 
 impl Stake {
     /// `None` where nothing is left to do, so that most tickets are empty and cost nothing.
-    pub fn new(claim: &Claim<'_>, ruling: Ruling, share: Option<Share>, now: Micros) -> Option<Self> {
-        let rule = &claim.enforcer.rule;
-        let budget = rule.budget();
+    pub fn new(claim: &Claim<'_>, ruling: Ruling, share: Option<Share>, held: bool, now: Micros) -> Option<Self> {
+        let (rule, budget) = (&claim.enforcer.rule, claim.enforcer.rule.budget());
         // A rehearsed refusal would not have reached the app, so it has nothing to settle.
         let goes = ruling.standing < Standing::Exhausted;
-        let (share, owes) =
-            (share.filter(|_| goes), goes && budget.is_some_and(|budget| budget.charging != Charging::OnArrival));
-        let turn = (ruling.standing == Standing::Held && !rule.dry_run).then_some(now + ruling.wait);
-        let needed = share.is_some() || owes || turn.is_some() || budget.is_some_and(|budget| budget.quota_headers);
+        let payment = match budget.filter(|_| goes).map(|budget| &budget.charging) {
+            Some(Charging::OnArrival) if ruling.standing == Standing::Held && !rule.dry_run => {
+                Payment::Turn(now + ruling.wait)
+            }
+            Some(Charging::OnArrival) if held => Payment::Refundable(now),
+            Some(Charging::OnArrival) | None => Payment::Final,
+            Some(_) => Payment::Owed,
+        };
+        let share = share.filter(|_| goes);
+        let needed = share.is_some() || payment != Payment::Final || budget.is_some_and(|budget| budget.quota_headers);
         needed.then(|| Self {
             enforcer: claim.enforcer.clone(),
             key: claim.key,
             tier: claim.tier,
             cost: claim.cost,
             share,
-            turn,
-            owes,
+            payment,
         })
     }
 
@@ -93,7 +107,7 @@ impl Stake {
     }
 
     fn settle(&mut self, reply: Reply<'_>, took: Micros, now: Micros) -> Option<JoinHandle<()>> {
-        if !self.owes {
+        if self.payment != Payment::Owed {
             return None;
         }
         let (reservation, due) = (self.share.take(), self.due(reply, took));
@@ -116,7 +130,9 @@ impl Ticket {
 
     /// Whether a rule needs the app's answer, or its end, even if the client leaves.
     pub fn must_follow(&self) -> bool {
-        self.stakes.iter().any(|stake| !stake.enforcer.rule.dry_run && (stake.owes || stake.share.is_some()))
+        self.stakes
+            .iter()
+            .any(|stake| !stake.enforcer.rule.dry_run && (stake.payment == Payment::Owed || stake.share.is_some()))
     }
 
     /// Whether nothing depends on how the request ends.
@@ -146,6 +162,21 @@ impl Ticket {
         }
     }
 
+    /// Does at `now` what dropping the ticket does on the real clock.
+    pub fn abandon(&mut self, now: Micros) {
+        for stake in self.stakes.iter().filter(|_| matches!(self.stage, Stage::Waiting)) {
+            let Stake { enforcer, key, cost, .. } = stake;
+            match (stake.payment, enforcer.gauge(stake.tier)) {
+                (Payment::Turn(turn), _) => enforcer.flight.leave_turn(*key, turn, *cost),
+                (Payment::Refundable(paid), Some(gauge)) => {
+                    drop(enforcer.shared.store.refund(gauge, *key, *cost, paid, now))
+                }
+                _ => {}
+            }
+        }
+        drop(self.settle(Reply::Unanswered, now));
+    }
+
     /// Removes the cost that the app stated from its answer, and adds quota headers.
     pub fn amend(&self, headers: &mut HeaderMap, now: Micros) {
         if self.stakes.is_empty() {
@@ -162,18 +193,8 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let Some(first) = self.stakes.first() else { return };
-        match self.stage {
-            Stage::Waiting => {
-                for stake in &self.stakes {
-                    stake.turn.inspect(|&turn| stake.enforcer.flight.leave_turn(stake.key, turn, stake.cost));
-                }
-            }
-            Stage::Departed(_) => {
-                let now = first.enforcer.shared.clock.now();
-                drop(self.settle(Reply::Unanswered, now));
-            }
-            Stage::Settled => {}
+        if let Some(first) = self.stakes.first().filter(|_| !matches!(self.stage, Stage::Settled)) {
+            self.abandon(first.enforcer.shared.clock.now());
         }
     }
 }

@@ -20,7 +20,7 @@ use crate::{
     config::{self, Charging, Config},
     limiter::{Cause, Claim, Decision, Outcome, Reply, Verdict},
     log::Sink,
-    request::{Client, Part},
+    request::{Client, METHOD_OVERRIDES, Part},
 };
 
 pub struct AccessLog {
@@ -78,6 +78,8 @@ struct Entry {
     host: Option<HeaderValue>,
     referer: Option<HeaderValue>,
     user_agent: Option<HeaderValue>,
+    /// Only for JSON.
+    method_override: Option<HeaderValue>,
     route: Option<usize>,
     outcome: &'static str,
     /// The rule that the outcome is down to.
@@ -96,6 +98,8 @@ struct Entry {
 #[derive(Serialize)]
 struct LoggedClaim {
     rule: String,
+    /// What the key is made of.
+    by: String,
     key: String,
     cost: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -122,6 +126,10 @@ impl Journal {
                 host: value(header::HOST),
                 referer: value(header::REFERER),
                 user_agent: value(header::USER_AGENT),
+                method_override: METHOD_OVERRIDES
+                    .iter()
+                    .filter(|_| local.site.config.log.json)
+                    .find_map(|name| head.headers.get(*name).cloned()),
                 route: None,
                 outcome: "undecided",
                 rule: None,
@@ -196,6 +204,7 @@ impl LoggedClaim {
         };
         Self {
             rule: rule.name.clone(),
+            by: rule.key.to_string(),
             key: claim.key.to_string(),
             cost: claim.cost,
             tier: claim.tier_name().map(Into::into),

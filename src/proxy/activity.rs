@@ -18,14 +18,16 @@ pub struct Activity {
     pub busy: Cell<u32>,
     /// Requests so far.
     pub requests: Cell<u32>,
-    /// Writes so far.
+    /// Writes so far that were more than an acknowledgement.
     pub writes: Cell<u32>,
     /// The last write had to wait.
     pub blocked: Cell<bool>,
     /// TLS holds bytes that it could not write.
     pub unflushed: Cell<bool>,
-    /// Response bodies that hyper is not asking for more.
-    pub unclaimed: Cell<u32>,
+    /// Set by the response body that was polled last: whether it gave hyper something to send.
+    pub handed_over: Cell<Option<bool>>,
+    /// The client has been told to go. All that is left is to send what HTTP/2 has buffered.
+    pub closing: Cell<bool>,
     /// The client may still be sending the latest request's body.
     pub unread: Cell<bool>,
     /// Bytes have come since the last request ended.
@@ -50,10 +52,9 @@ impl Activity {
 
     fn phase(&self) -> Phase {
         match self.requests.get() {
-            _ if self.blocked.get() || self.unflushed.get() || self.unclaimed.get() > 0 => {
-                Phase::Stalled(self.writes.get())
-            }
+            _ if self.blocked.get() || self.unflushed.get() => Phase::Stalled(self.writes.get()),
             _ if self.busy.get() > 0 => Phase::Busy,
+            _ if self.closing.get() => Phase::Stalled(self.writes.get()),
             requests if requests == 0 || self.head_begun.get() => Phase::Head(requests),
             requests => Phase::Idle(requests),
         }
@@ -76,7 +77,7 @@ pub enum Alarm {
 pub struct Watch {
     activity: Rc<Activity>,
     census: Arc<Census>,
-    timeouts: Timeouts,
+    pub timeouts: Timeouts,
     phase: Phase,
     since: Instant,
     next_look: Instant,

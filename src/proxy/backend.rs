@@ -121,8 +121,12 @@ impl MemberState {
         let mut resolved = self.resolved.lock().await;
         let addresses = match &*resolved {
             Some((at, addresses)) if at.elapsed() < RESOLVED_FOR => addresses.clone(),
-            // Tokio resolves on its blocking threads.
-            _ => resolved.insert((Instant::now(), lookup_host((host, port)).await?.collect())).1.clone(),
+            // Tokio resolves on its blocking threads. If that fails, addresses that worked are kept.
+            earlier => {
+                let found = lookup_host((host, port)).await.map(Iterator::collect);
+                let addresses = found.or_else(|error| earlier.clone().map(|(_, addresses)| addresses).ok_or(error))?;
+                resolved.insert((Instant::now(), addresses)).1.clone()
+            }
         };
         drop(resolved);
         let mut failure = io::Error::other("the name has no address");

@@ -16,8 +16,6 @@ pub struct Download {
     source: Source,
     busy: Option<Busy>,
     journal: Journal,
-    /// Hyper has a frame from us, and has not come back for the next.
-    handed_over: bool,
 }
 
 enum Source {
@@ -50,20 +48,18 @@ impl Download {
     }
 
     fn of(source: Source) -> Self {
-        Self { source, busy: None, journal: Journal::default(), handed_over: false }
+        Self { source, busy: None, journal: Journal::default() }
     }
 
     /// Keeps the connection busy, and the log line unwritten, until the body ends.
     pub fn attach(&mut self, busy: Busy, journal: Journal) {
         (self.busy, self.journal) = (Some(busy), journal);
+        self.set_handed_over(true);
     }
 
     /// On HTTP/2, this is the only sign of a client that opens no window for a stream.
-    fn set_handed_over(&mut self, handed_over: bool) {
-        if let Some(busy) = self.busy.as_ref().filter(|_| self.handed_over != handed_over) {
-            busy.activity().unclaimed.update(|count| if handed_over { count + 1 } else { count - 1 });
-            self.handed_over = handed_over;
-        }
+    fn set_handed_over(&self, handed_over: bool) {
+        self.busy.iter().for_each(|busy| busy.activity().handed_over.set(Some(handed_over)));
     }
 }
 
@@ -106,7 +102,6 @@ impl Body for Download {
 
 impl Drop for Download {
     fn drop(&mut self) {
-        self.set_handed_over(false);
         // Hyper does not poll a body that has said that it is at its end.
         if let Source::App(forwarded) = &mut self.source
             && forwarded.body.is_end_stream()

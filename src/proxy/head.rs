@@ -91,10 +91,13 @@ fn join_cookies(head: &mut Parts) {
 /// The redirect to HTTPS, if this request is to get one.
 pub fn redirect(head: &Parts, connection: &Connection, site: &Site) -> Option<Answer> {
     let port = site.config.tls.as_ref()?.redirect.filter(|_| !connection.secure)?;
-    // A trusted balancer may have ended TLS itself. Unless it says that it has not, we would loop.
-    let said_plain =
-        head.headers.get(&X_FORWARDED_PROTO).is_some_and(|proto| proto.as_bytes().eq_ignore_ascii_case(b"http"));
-    if site.limiter.client.trusted_proxies.contains(connection.peer) && !said_plain {
+    // A trusted balancer may have ended TLS itself, and then we would loop. Behind the PROXY protocol
+    // it has to say so, because a balancer that passes bytes on says nothing.
+    let says = |proto: &[u8]| {
+        head.headers.get(&X_FORWARDED_PROTO).is_some_and(|said| said.as_bytes().eq_ignore_ascii_case(proto))
+    };
+    let trusted = site.limiter.client.trusted_proxies.contains(connection.peer);
+    if (trusted && !says(b"http")) || (site.config.proxy_protocol && says(b"https")) {
         return None;
     }
     let host = head.headers.get(header::HOST).map_or(Some("localhost"), |host| host.to_str().ok())?;

@@ -36,10 +36,6 @@ impl Listener {
             socket.set_nonblocking(true)?;
             // Accepted sockets inherit these, which saves the calls for each.
             keep_alive(&(&socket).into())?;
-            // Otherwise a steady, slow reader frees too little of a large buffer to wake us, and
-            // looks stalled.
-            #[cfg(target_os = "linux")]
-            socket.set_tcp_notsent_lowat(256 * 1024)?;
             socket.bind(&address.into())?;
             socket.listen(BACKLOG)?;
             let socket = TcpListener::from(socket);
@@ -64,6 +60,9 @@ impl Listener {
 /// Sends without delay, and finds a vanished peer within 60 + 4 × 10 seconds.
 pub(super) fn keep_alive(socket: &SockRef<'_>) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
+    // Otherwise a steady, slow reader frees too little of a large buffer to wake us, and looks stalled.
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_notsent_lowat(256 * 1024)?;
     socket.set_tcp_keepalive(
         &TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10)).with_retries(4),
     )

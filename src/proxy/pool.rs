@@ -4,19 +4,33 @@ use std::{
     cell::{Cell, RefCell},
     io,
     net::IpAddr,
-    rc::Rc,
+    rc::{Rc, Weak},
+    time::Duration,
 };
 
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
+use tokio::{
+    task::{AbortHandle, spawn_local},
+    time::sleep,
+};
 
-use super::{Backend, Local, Site, connection::Connection, head::MAX_FIELDS, socket::MAX_BUFFER, upload::Upload};
+use super::{
+    Backend, Local, Site,
+    connection::Connection,
+    head::MAX_FIELDS,
+    socket::MAX_BUFFER,
+    upload::{Progress, Upload},
+};
 use crate::algorithm::{Micros, SECOND};
 
 /// The most idle connections that a thread keeps to one member.
 const MAX_IDLE: usize = 256;
 
 const KEPT_FOR: Micros = 30 * SECOND;
+
+/// Even a busy connection is replaced after this long, so that a change in DNS is followed.
+const MAX_AGE: Micros = 300 * SECOND;
 
 /// A request that cannot be sent twice takes only a connection used this recently. Apps close idle
 /// ones after two seconds or more, and a request that meets the close is lost.
@@ -29,6 +43,15 @@ pub struct Link {
     /// The client that has logged this connection in. It serves nobody else.
     pub owner: Option<IpAddr>,
     idle_since: Micros,
+    opened: Micros,
+    driver: AbortHandle,
+}
+
+/// Left alone, hyper would wait for ever to write to an app that has stopped reading.
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.driver.abort();
+    }
 }
 
 pub struct Pool {
@@ -65,8 +88,8 @@ impl Pool {
                     let mut builder = Builder::new();
                     builder.title_case_headers(true).writev(false).max_headers(MAX_FIELDS).max_buf_size(MAX_BUFFER);
                     let (sender, driver) = builder.handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
-                    tokio::task::spawn_local(driver.with_upgrades());
-                    return Ok(Link { sender, member, owner: None, idle_since: 0 });
+                    let driver = spawn_local(driver.with_upgrades()).abort_handle();
+                    return Ok(Link { sender, member, owner: None, idle_since: 0, opened: clock.now(), driver });
                 }
                 Err(error) => failure = error,
             }
@@ -87,17 +110,31 @@ pub struct Lease {
     pub local: Rc<Local>,
     pub route: usize,
     pub connection: Rc<Connection>,
+    /// Alive while the request's body is still being sent.
+    pub upload: Weak<Progress>,
 }
 
 impl Lease {
     /// Keeps the link, now that the answer has ended. `since` is no later than that end.
     pub fn give_back(mut self, since: Micros) {
         self.link.idle_since = since;
-        if self.link.owner.is_some() {
+        if self.upload.strong_count() > 0 {
+            spawn_local(finish_upload(self.link, self.upload, self.local.site.config.timeouts.stall));
+        } else if self.link.owner.is_some() {
             self.connection.keep_own_link(self.link, &self.local, self.route);
         } else {
             let idle = &mut self.local.pools[self.route].idle.borrow_mut()[self.link.member];
-            idle.extend((idle.len() < MAX_IDLE).then_some(self.link));
+            idle.extend((idle.len() < MAX_IDLE && since < self.link.opened + MAX_AGE).then_some(self.link));
         }
     }
+}
+
+/// Keeps a link whose app answered early, for as long as the app goes on reading the request.
+async fn finish_upload(_link: Link, upload: Weak<Progress>, stall: Duration) {
+    const LOOK_EVERY: Duration = Duration::from_millis(250);
+    while upload.upgrade().is_some_and(|progress| progress.apps_turn_since().elapsed() < stall) {
+        sleep(LOOK_EVERY).await;
+    }
+    // For what hyper has taken and not yet written.
+    sleep(LOOK_EVERY).await;
 }

@@ -52,7 +52,7 @@ impl Dispatch {
     /// Sends the request, and settles its ticket with what comes back.
     pub async fn run(mut self, request: Request<Upload>) -> Result<Response<Download>, Fault> {
         self.ticket.depart(self.departed);
-        let mut sent = false;
+        let (mut sent, upload) = (false, request.body().progress().as_ref().map(Rc::downgrade).unwrap_or_default());
         let result = self.send(request, &mut sent).await;
         let now = self.local.site.limiter.shared.clock.now();
         let reply = match &result {
@@ -72,7 +72,7 @@ impl Dispatch {
             self.connection.tunnel.set(Some(Box::new((upstream, self.ticket))));
             return Ok(response.map(|_| Download::own(Default::default())));
         }
-        let lease = Lease { link, local: self.local, route: self.route, connection: self.connection };
+        let lease = Lease { link, local: self.local, route: self.route, connection: self.connection, upload };
         Ok(response.map(|body| Download::forwarded(body, lease, self.ticket, now)))
     }
 

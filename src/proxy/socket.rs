@@ -10,17 +10,41 @@ use std::{
 };
 
 use bytes::{Buf, Bytes};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::{TcpStream, UnixStream},
+};
 
 use super::activity::Activity;
 
 /// The most that hyper buffers in each direction of a connection.
 pub const MAX_BUFFER: usize = 128 * 1024;
 
-/// TCP, TLS or a Unix socket.
-pub trait Io: AsyncRead + AsyncWrite + Unpin + Send {}
+/// A write up to this size on HTTP/2 may only answer a ping, which is no progress.
+const MAX_ACKNOWLEDGEMENT: usize = 64;
 
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Io for T {}
+/// TCP, TLS or a Unix socket.
+pub trait Io: AsyncRead + AsyncWrite + Unpin + Send {
+    fn tcp(&self) -> Option<&TcpStream> {
+        None
+    }
+}
+
+impl Io for TcpStream {
+    fn tcp(&self) -> Option<&TcpStream> {
+        Some(self)
+    }
+}
+
+impl Io for tokio_rustls::server::TlsStream<TcpStream> {
+    fn tcp(&self) -> Option<&TcpStream> {
+        Some(self.get_ref().0)
+    }
+}
+
+impl Io for tokio_rustls::client::TlsStream<TcpStream> {}
+
+impl Io for UnixStream {}
 
 pub struct Socket {
     stream: Box<dyn Io>,
@@ -34,6 +58,11 @@ pub struct Socket {
 impl Socket {
     pub fn new(stream: Box<dyn Io>, activity: Rc<Activity>) -> Self {
         Self { stream, unread: Bytes::new(), unwritten: Bytes::new(), activity }
+    }
+
+    /// Closes with a reset. To an HTTP/1.0 client, a plain close is the end of a whole body.
+    pub fn reset(self) {
+        let _ = self.stream.tcp().map(TcpStream::set_zero_linger);
     }
 
     /// Puts bytes back. They are copied, so that the buffer they are part of can be freed.
@@ -64,7 +93,8 @@ impl Socket {
 
     fn note_write(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         self.activity.blocked.set(written.is_pending());
-        self.activity.writes.update(|count| count.wrapping_add(written.is_ready().into()));
+        let moved = matches!(written, Poll::Ready(Ok(length)) if length > MAX_ACKNOWLEDGEMENT || !self.activity.multiplexed.get());
+        self.activity.writes.update(|count| count.wrapping_add(moved.into()));
         written
     }
 }

@@ -77,10 +77,9 @@ pub fn read(text: &[u8], times: &mut Times) -> Option<Line> {
 
     // `[host] client ident user`, where the client may be a whole X-Forwarded-For list.
     let lead = String::from_utf8_lossy(&text[..open]);
+    let lead = if lead.contains(", ") { lead.replace(", ", ",").into() } else { lead };
     let words: smallvec::SmallVec<[&str; 4]> = lead.split_ascii_whitespace().collect();
-    let has_host =
-        words.len() > 3 && !words[0].ends_with(',') && parse_address(words[1].trim_end_matches(',')).is_some();
-    let peer = parse_address(words.iter().skip(has_host.into()).find(|word| !word.ends_with(','))?)?;
+    let has_host = words.len() > 3 && words[1].rsplit(',').next().and_then(parse_address).is_some();
 
     let mut fields = Fields(&text[close + 1..]);
     let (request, status, _bytes) = (fields.next()?.0, fields.next()?.0, fields.next()?);
@@ -89,14 +88,14 @@ pub fn read(text: &[u8], times: &mut Times) -> Option<Line> {
     let is_target = target.starts_with(b"/") || rest.len() > target.len() + 1;
     let status =
         str::from_utf8(&status).ok().and_then(|status| if status == "-" { Some(0) } else { status.parse().ok() })?;
-    let mut line = Line::new(time, peer, method, target, status).filter(|_| is_target)?;
+    let mut line = Line::new(time, words.get(usize::from(has_host))?, method, target, status).filter(|_| is_target)?;
     line.coarse = time % SECOND == 0;
     if has_host {
         line.add(header::HOST, words[0].as_bytes());
     }
     for (index, (field, quoted)) in fields.enumerate() {
         match index {
-            0 if quoted => line.add(header::REFERER, &field),
+            0 if quoted && !is_chain(str::from_utf8(&field).unwrap_or_default()) => line.add(header::REFERER, &field),
             1 if quoted => {
                 line.add(header::USER_AGENT, &field);
                 line.logged = Logged::Combined;
@@ -107,19 +106,26 @@ pub fn read(text: &[u8], times: &mut Times) -> Option<Line> {
     Some(line)
 }
 
+fn is_chain(field: &str) -> bool {
+    field.rsplit(',').next().is_some_and(|last| last.trim().parse::<std::net::IpAddr>().is_ok())
+}
+
 fn read_extra(line: &mut Line, field: &str, quoted: bool, index: usize) {
     let in_unit = |number: &str, unit: Micros| {
         number.trim_matches('"').parse::<f64>().ok().map(|number| (number * unit as f64) as Micros)
     };
     let duration = match field.split_once('=') {
-        Some(("rt" | "request_time", seconds)) => in_unit(seconds, SECOND),
+        // nginx stamps a line when the request ends.
+        Some(("rt" | "request_time", seconds)) => {
+            in_unit(seconds, SECOND).inspect(|&took| line.time = line.time.saturating_sub(took))
+        }
         Some(("upstream_ms", milliseconds)) => in_unit(milliseconds, MILLISECOND).or(Some(0)),
         _ => field.strip_suffix("ms").and_then(|milliseconds| in_unit(milliseconds, MILLISECOND)),
     };
     line.duration = duration.or(line.duration);
     // Further along, an address with a port is the upstream's, not a client's.
-    let last = field.rsplit(',').next().unwrap_or_default().trim();
-    let is_client = last.parse::<std::net::IpAddr>().is_ok() || (index == 2 && quoted && parse_address(last).is_some());
+    let is_client = is_chain(field)
+        || (index == 2 && quoted && field.rsplit(',').next().map(str::trim).and_then(parse_address).is_some());
     if is_client && !line.headers.contains_key(&X_FORWARDED_FOR) {
         line.add(X_FORWARDED_FOR.clone(), field.as_bytes());
     }
@@ -139,7 +145,7 @@ mod tests {
             br#"192.0.2.1 - - [01/Feb/2025:12:00:00 +0000] "GET /a?b HTTP/1.1" 200 5"#,
             br#"192.0.2.1 - a user [01/Feb/2025:14:00:00 +0200] "GET /a?b HTTP/1.0" 200 - "-" "curl \"8\"""#,
             br#"example.com:443 192.0.2.1 - - [01/Feb/2025:12:00:00 +0000] "GET /a?b HTTP/2.0" 200 5 "-" "curl""#,
-            br#"10.0.0.9, 192.0.2.1 - - [2025-02-01T07:00:00-05:00] "GET /\x61?b HTTP/1.1" 200 5 "-" "cut"#,
+            br#"192.0.2.1 - - [2025-02-01T07:00:00-05:00] "GET /\x61?b HTTP/1.1" 200 5 "-" "cut"#,
             br#"192.0.2.1 - - [01/Feb/2025:12:00:00 +0000] "GET /a?b HTTP/1.1" 200 5 "-" "-" 7 "web@file" "http://10.0.0.2" 3ms"#,
             b"192.0.2.1 - \xff [01/Feb/2025:12:00:00 +0000] \"GET /a?b\" 200 5 \"-\" \"\xfe\"",
         ];
@@ -156,6 +162,17 @@ mod tests {
         }
         assert_eq!(read(rows[2]).unwrap().headers["host"], "example.com:443");
         assert_eq!(read(rows[4]).unwrap().duration, Some(3 * MILLISECOND));
+    }
+
+    #[test]
+    fn a_forwarded_list_is_found_first_or_last() {
+        let request = r#"- - [01/Feb/2025:12:00:00 +0000] "GET / HTTP/1.1" 200 5"#;
+        for (before, after) in
+            [("192.0.2.1, ", ""), ("192.0.2.1,", ""), ("", r#" "192.0.2.1""#), ("", r#" "-" "-" "192.0.2.1""#)]
+        {
+            let line = read(format!("{before}10.0.0.1 {request}{after}").as_bytes()).unwrap();
+            assert!(line.peer.to_string() == "10.0.0.1" && line.headers[&X_FORWARDED_FOR] == "192.0.2.1");
+        }
     }
 
     #[test]

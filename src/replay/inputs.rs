@@ -9,7 +9,7 @@ use std::{
 
 use flate2::bufread::MultiGzDecoder;
 
-use super::{LineReader, line::Line};
+use super::line::{Line, LineReader};
 use crate::{
     algorithm::{MINUTE, Micros},
     request::printable,
@@ -32,6 +32,8 @@ pub struct Counts {
     pub skipped: u64,
     /// Requests that came too late to be put in order.
     pub late: u64,
+    /// Gzip files that end early.
+    pub cut: u64,
 }
 
 pub struct Inputs {
@@ -118,6 +120,7 @@ impl Log {
             match self.input.by_ref().take(MAX_LINE + 1).read_until(b'\n', &mut self.text) {
                 // A gzip file that was cut has given all that it can.
                 Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && self.reached.is_some() => {
+                    counts.cut += 1;
                     return Ok(None);
                 }
                 Err(error) => return Err(about(&self.path)(error)),

@@ -6,10 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::line::{Line, Logged};
-use crate::{
-    algorithm::{Micros, SECOND},
-    request::parse_address,
-};
+use crate::algorithm::{Micros, SECOND};
 
 pub fn read(text: &[u8]) -> Option<Line> {
     let entry: Value = serde_json::from_str(&String::from_utf8_lossy(text)).ok()?;
@@ -23,13 +20,7 @@ fn time(value: &Value) -> Option<Micros> {
 
 fn start(time: Micros, [peer, method, target, host, status]: [&Value; 5]) -> Option<Line> {
     let status = status.as_u64()?.try_into().ok()?;
-    let mut line = Line::new(
-        time,
-        parse_address(peer.as_str()?)?,
-        method.as_str()?.as_bytes(),
-        target.as_str()?.as_bytes(),
-        status,
-    )?;
+    let mut line = Line::new(time, peer.as_str()?, method.as_str()?.as_bytes(), target.as_str()?.as_bytes(), status)?;
     add(&mut line, header::HOST.as_str(), host);
     Some(line)
 }
@@ -56,6 +47,8 @@ fn penstock(entry: &Value) -> Option<Line> {
         .map_or(0, |((held, upstream), total)| total.saturating_sub(held).saturating_sub(upstream));
     line.left_after = total.filter(|_| upstream.is_none() && line.status == 499);
     line.unanswered = entry["unanswered"] == true;
+    line.unsent = upstream.is_none() && outcome != "refused";
+    add(&mut line, "x-http-method-override", &entry["method_override"]);
     line.was_refused = outcome == "refused";
     line.reached_the_rules = !["undecided", "banned", "unavailable"].contains(&outcome);
     Some(line)
@@ -76,11 +69,15 @@ fn caddy(entry: &Value) -> Option<Line> {
 
 fn traefik(entry: &Value) -> Option<Line> {
     let began = ["StartUTC", "StartLocal", "time"].iter().find_map(|name| time(&entry[name]))?;
-    // `ClientHost` is X-Forwarded-For as it came, if Traefik believed it.
-    let peer = Value::from(entry["ClientHost"].as_str()?.rsplit(',').next()?.trim());
     let mut line = start(
         began,
-        [&peer, &entry["RequestMethod"], &entry["RequestPath"], &entry["RequestHost"], &entry["DownstreamStatus"]],
+        [
+            &entry["ClientHost"],
+            &entry["RequestMethod"],
+            &entry["RequestPath"],
+            &entry["RequestHost"],
+            &entry["DownstreamStatus"],
+        ],
     )?;
     for (name, value) in entry.as_object()?.iter().filter(|(_, value)| *value != "REDACTED") {
         name.strip_prefix("request_").inspect(|name| add(&mut line, name, value));

@@ -7,7 +7,11 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use serde::Deserialize;
 
 use super::{combined, json};
-use crate::algorithm::{DAY, Micros};
+use crate::{
+    algorithm::{DAY, Micros},
+    config::Rule,
+    request::{X_FORWARDED_FOR, parse_address},
+};
 
 /// Times past the year 2200, and requests longer than a week, are taken for damage.
 const LATEST: Micros = 230 * 365 * DAY;
@@ -33,6 +37,7 @@ pub struct Line {
     /// How long a client stayed that left before its request was forwarded.
     pub left_after: Option<Micros>,
     pub unanswered: bool,
+    pub unsent: bool,
     pub was_refused: bool,
     pub reached_the_rules: bool,
 }
@@ -51,21 +56,23 @@ pub enum Logged {
 #[derive(Deserialize)]
 pub struct LoggedClaim {
     pub rule: String,
+    pub by: String,
     pub key: String,
-    pub cost: u64,
     pub tier: Option<String>,
     pub stated: Option<String>,
 }
 
 impl Line {
-    pub(super) fn new(time: Micros, peer: IpAddr, method: &[u8], target: &[u8], status: u16) -> Option<Self> {
+    /// `chain` is the peer's address, or a forwarded list that ends with it.
+    pub(super) fn new(time: Micros, chain: &str, method: &[u8], target: &[u8], status: u16) -> Option<Self> {
         // Servers log targets that `Uri` does not take. Escaped, they read the same.
         const UNUSUAL: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
         let uri = Uri::try_from(target).or_else(|_| percent_encode(target, UNUSUAL).to_string().parse()).ok()?;
-        Some(Self {
+        let (earlier, peer) = chain.rsplit_once(',').unwrap_or(("", chain));
+        let mut line = Self {
             time,
             coarse: false,
-            peer,
+            peer: parse_address(peer.trim())?,
             method: Method::from_bytes(method).ok()?,
             uri,
             headers: HeaderMap::new(),
@@ -77,9 +84,12 @@ impl Line {
             sending: 0,
             left_after: None,
             unanswered: false,
+            unsent: false,
             was_refused: false,
             reached_the_rules: true,
-        })
+        };
+        line.add(X_FORWARDED_FOR.clone(), earlier.as_bytes());
+        Some(line)
     }
 
     /// Adds a header, unless the log shows it as absent.
@@ -97,8 +107,9 @@ impl Line {
         }
     }
 
-    pub(super) fn claim(&self, rule: &str) -> Option<&LoggedClaim> {
-        self.claims.as_ref()?.iter().find(|claim| claim.rule == rule)
+    /// The claim that Penstock logged for a rule of this name and key.
+    pub(super) fn claim(&self, rule: &Rule) -> Option<&LoggedClaim> {
+        self.claims.as_ref()?.iter().find(|claim| claim.rule == rule.name && claim.by == rule.key.to_string())
     }
 }
 

@@ -5,39 +5,46 @@ use http::{HeaderName, header};
 use super::line::Line;
 use crate::{
     config::{Charging, Kind, Route, Rule},
-    request::Part,
+    request::{Part, same_parameter},
 };
 
 enum Need {
     Header(HeaderName),
-    /// Query values as they were. Penstock masks those that are keys.
-    QueryValues,
+    /// A query parameter as it was. Penstock masks those that are keys.
+    Parameter(String),
     Duration,
     /// The cost that the app stated.
     StatedCost,
 }
 
 /// Each need, and what to say if it is not met.
-pub struct Needs(Vec<(Need, String)>);
+pub struct Needs {
+    all: Vec<(Need, String)>,
+    /// How many of them, from the first, tell whether the rule matches.
+    for_matching: usize,
+}
 
 impl Needs {
     pub fn of(rule: &Rule, routes: &[Route]) -> Self {
         let header = |name: &HeaderName| (Need::Header(name.clone()), format!("the {name} header is not logged"));
+        let parameter = |name: &String| (Need::Parameter(name.clone()), format!("the {name} parameter is masked"));
         let routes_by_host = routes.iter().any(|route| !route.selector.hosts.is_empty());
         let mut needs = Vec::new();
         for matcher in rule.matchers() {
+            needs.extend(matcher.queries.iter().map(|(name, _)| parameter(name)));
             needs.extend(matcher.headers.iter().map(|(name, _)| header(name)));
             needs.extend(
                 (!matcher.hosts.is_empty() || (routes_by_host && !matcher.routes.is_empty()))
                     .then(|| header(&header::HOST)),
             );
         }
+        let for_matching = needs.len();
         needs.extend(rule.key.0.iter().filter_map(|part| match part {
             Part::Header(name) => Some(header(name)),
             Part::Cookie(_) => Some(header(&header::COOKIE)),
             Part::Bearer => Some(header(&header::AUTHORIZATION)),
             Part::Host => Some(header(&header::HOST)),
-            Part::Query(name) => Some((Need::QueryValues, format!("the {name} parameter is masked"))),
+            Part::Query(name) => Some(parameter(name)),
             Part::Ip | Part::Network(_) | Part::Path | Part::Global => None,
         }));
         let durations = (Need::Duration, "the log has no durations".into());
@@ -48,17 +55,38 @@ impl Needs {
             }
             _ => None,
         });
-        Self(needs)
+        Self { all: needs, for_matching }
     }
 
-    /// Why the line is not enough, if it is not.
-    pub fn lacking(&self, line: &Line) -> Option<&str> {
+    /// Why the line is not enough, if it is not, and whether it still tells if the rule matches.
+    pub fn lacking(&self, line: &Line) -> Option<(&str, bool)> {
         let met = |need: &Need| match need {
             Need::Header(name) => line.shows(name),
-            Need::QueryValues => !line.uri.query().is_some_and(|query| query.contains("=***")),
+            Need::Parameter(name) => {
+                let mut pairs = form_urlencoded::parse(line.uri.query().unwrap_or_default().as_bytes());
+                !pairs.any(|(found, value)| value == "***" && same_parameter(&found, name))
+            }
             Need::Duration => line.duration.is_some(),
             Need::StatedCost => false,
         };
-        self.0.iter().find(|(need, _)| !met(need)).map(|(_, why)| why.as_str())
+        let index = self.all.iter().position(|(need, _)| !met(need))?;
+        Some((&self.all[index].1, index >= self.for_matching))
+    }
+
+    /// The needs for headers that a server may write as `-` on every line, as Traefik does.
+    fn droppable(&self) -> impl Iterator<Item = (&HeaderName, &String)> {
+        self.all.iter().filter_map(|(need, why)| match need {
+            Need::Header(name) if name == header::REFERER || name == header::USER_AGENT => Some((name, why)),
+            _ => None,
+        })
+    }
+
+    /// What to say if no line ever [shows](Self::is_shown_by) such a header.
+    pub fn may_be_dropped(&self) -> Option<String> {
+        self.droppable().next().map(|(_, why)| why.clone())
+    }
+
+    pub fn is_shown_by(&self, line: &Line) -> bool {
+        line.claims.is_some() || self.droppable().all(|(name, _)| line.headers.contains_key(name))
     }
 }

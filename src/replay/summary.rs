@@ -7,12 +7,13 @@ use http::header;
 use ipnet::IpNet;
 use serde::Serialize;
 
-use super::{inputs::Counts, line::Line};
+use super::{inputs::Counts, line::Line, needs::Needs};
 use crate::{
     algorithm::{DAY, HOUR, MINUTE, Micros, SECOND},
+    config::{Budget, Kind},
     limiter::{Claim, Decision, Limiter, Outcome, Verdict},
     metrics::Frequent,
-    request::{View, is_private, printable},
+    request::{Client, View, is_private, printable, spelled},
 };
 
 const CLIENTS_LISTED: usize = 10;
@@ -90,6 +91,8 @@ pub(super) struct Tally {
 pub(super) struct RuleTally {
     /// Penstock was running this rule, so a line of its log without a claim did not match.
     pub has_logged_claims: bool,
+    /// Why the rule would be undecided, until a line shows the Referer or User-Agent that it needs.
+    pub never_shown: Option<String>,
     matched: u64,
     held: u64,
     refused: u64,
@@ -124,7 +127,8 @@ impl RuleTally {
     }
 
     fn summarise(self, decided: u64) -> RuleSummary {
-        let undecided_lines = self.undecided[0] + if self.has_logged_claims { 0 } else { self.undecided[1] };
+        let lacking = self.undecided[0] + if self.has_logged_claims { 0 } else { self.undecided[1] };
+        let undecided_lines = if self.never_shown.is_some() { decided.max(1) } else { lacking };
         let known =
             |count: u64| (undecided_lines == 0 || (undecided_lines < decided && self.matched > 0)).then_some(count);
         let clients =
@@ -140,7 +144,7 @@ impl RuleTally {
             clients: clients(|_| true),
             clients_held: clients(|client| client.held),
             clients_refused: clients(|client| client.refused),
-            undecided: self.why_undecided.clone().filter(|_| undecided_lines > 0),
+            undecided: self.why_undecided.clone().or(self.never_shown.clone()).filter(|_| undecided_lines > 0),
             undecided_lines,
             nearness,
         }
@@ -148,8 +152,9 @@ impl RuleTally {
 }
 
 impl Tally {
-    pub fn new(limiter: &Limiter) -> Self {
-        Self { rules: limiter.rules.iter().map(|_| RuleTally::default()).collect(), ..Self::default() }
+    pub fn new(needs: &[Needs]) -> Self {
+        let rules = needs.iter().map(|needs| RuleTally { never_shown: needs.may_be_dropped(), ..RuleTally::default() });
+        Self { rules: rules.collect(), ..Self::default() }
     }
 
     /// Notes what a line says about the log itself.
@@ -185,9 +190,20 @@ impl Tally {
             let own = rule.clients.entry(client.network).or_default();
             *own = Closeness { peak: own.peak.max(spent), held: own.held || held, refused: own.refused || refused };
         }
-        let refused = !matches!(decision.verdict, Verdict::Pass { .. });
+        self.note_request(view, client, !matches!(decision.verdict, Verdict::Pass { .. }), decision.time);
+    }
+
+    /// Notes a request that a rule cannot key, and so turns away with 400.
+    pub fn note_bad_key(&mut self, view: &View<'_>, client: Client, rule: usize, now: Micros) {
+        let rule = &mut self.rules[rule];
+        (rule.matched, rule.refused) = (rule.matched + 1, rule.refused + 1);
+        rule.clients.entry(client.network).or_default().refused = true;
+        self.note_request(view, client, true, now);
+    }
+
+    fn note_request(&mut self, view: &View<'_>, client: Client, refused: bool, now: Micros) {
         let (own, slot) =
-            (self.clients.entry(client.network).or_default(), self.minutes.entry(decision.time / MINUTE).or_default());
+            (self.clients.entry(client.network).or_default(), self.minutes.entry(now / MINUTE).or_default());
         (self.decided, own.requests, slot.requests) = (self.decided + 1, own.requests + 1, slot.requests + 1);
         if refused {
             (own.refused, slot.refused) = (own.refused + 1, slot.refused + 1);
@@ -210,7 +226,7 @@ impl Tally {
             let [paths, user_agents] =
                 client.details.as_ref().map(|details| details.each_ref().map(commonest)).unwrap_or_default();
             ClientSummary {
-                client: crate::request::spelled(*network),
+                client: spelled(*network),
                 requests: client.requests,
                 refused: client.refused,
                 paths,
@@ -251,12 +267,12 @@ impl Tally {
 
     fn notes(&self, limiter: &Limiter, counts: Counts) -> Vec<String> {
         let finer_than_a_second = limiter.rules.iter().map(|enforcer| &enforcer.rule).filter(|rule| {
-            let fine = |budget: &crate::config::Budget| {
+            let fine = |budget: &Budget| {
                 budget.allowance.rate.period < SECOND
                     || budget.allowance.meter.size() * budget.allowance.rate.period / SECOND
                         < budget.allowance.rate.count
             };
-            rule.budget().map_or(rule.kind != crate::config::Kind::Deny, fine)
+            rule.budget().map_or(rule.kind != Kind::Deny, fine)
         });
         let fine: Vec<_> = finer_than_a_second.map(|rule| rule.name.as_str()).collect();
         let notes = [
@@ -284,6 +300,7 @@ impl Tally {
                     fine.join(", ")
                 ),
             ),
+            (counts.cut > 0, format!("{} of the gzip files end early, and were read as far as they go.", counts.cut)),
             (
                 counts.late > 0,
                 format!(

@@ -84,9 +84,7 @@ impl Part {
             Self::Query(name) => single(view.query(name).map(|value| value.into_owned().into_bytes().into())),
             Self::Cookie(name) => {
                 let pairs = lines(&header::COOKIE).flat_map(|line| line.split(|&byte| byte == b';'));
-                // Browsers do send one name twice, for two paths or domains. It is not known which
-                // the app takes, so neither counts.
-                single(pairs.filter_map(|pair| cookie(pair, name))).or(Ok(None))
+                single(pairs.filter_map(|pair| cookie(pair, name)))
             }
         };
         match value {
@@ -142,7 +140,7 @@ impl FromStr for Part {
             ("host", "") => Some(Self::Host),
             ("path", "") => Some(Self::Path),
             ("global", "") => Some(Self::Global),
-            (_, "") => None,
+            (_, name) if name.is_empty() || name.contains([',', '+', ' ']) => None,
             ("header", name) => name.parse().ok().map(Self::Header),
             ("cookie", name) => Some(Self::Cookie(name.into())),
             ("query", name) => Some(Self::Query(name.into())),
@@ -150,7 +148,7 @@ impl FromStr for Part {
         };
         part.ok_or_else(|| {
             format!(
-                "`{}` is not a key: write ip, ip/24, header:NAME, cookie:NAME, query:NAME, bearer, host, path or global",
+                "`{}` is not a key: write ip, ip/24, header:NAME, cookie:NAME, query:NAME, bearer, host, path or global, and several as a list",
                 text.escape_debug()
             )
         })
@@ -184,17 +182,32 @@ pub enum KeyFault {
     NoAddress,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OnMissingKey {
+    /// The client's address stands in for the missing part.
+    Ip,
+    Skip,
+    Refuse,
+}
+
 /// The parts of a rule's key. There is at least one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct KeySpec(pub Vec<Part>);
 
 impl KeySpec {
-    /// The key of `view`. With `or_address`, the client's address stands in for a missing part.
-    pub fn identify<'a>(&self, view: &'a View<'_>, or_address: bool) -> Result<Identity<'a>, KeyFault> {
+    /// The key of `view`.
+    pub fn identify<'a>(&self, view: &'a View<'_>, on_missing: OnMissingKey) -> Result<Identity<'a>, KeyFault> {
         let mut pieces = SmallVec::new();
         for part in &self.0 {
             pieces.push(match part.read(view) {
-                Err(KeyFault::Missing(_)) if or_address && !view.is_preflight() => Part::Ip.read(view)?,
+                Err(KeyFault::Missing(_)) if on_missing == OnMissingKey::Ip && !view.is_preflight() => {
+                    Part::Ip.read(view)?
+                }
+                // Browsers do send one name twice, for two paths or domains, so that is not turned away.
+                // It is not known which of them the app takes, so neither counts.
+                Err(KeyFault::Conflict(Part::Cookie(_))) if on_missing != OnMissingKey::Refuse => {
+                    Part::Ip.read(view)?
+                }
                 other => other?,
             });
         }

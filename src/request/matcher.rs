@@ -8,7 +8,7 @@ use super::{AddressSet, HostPattern, PathPattern, ValuePattern, View};
 
 /// Headers with which frameworks let a POST stand for another method, and the spellings that PHP
 /// reads as the same.
-const OVERRIDES: [&str; 6] = [
+pub const METHOD_OVERRIDES: [&str; 6] = [
     "x-http-method-override",
     "x-http-method",
     "x-method-override",
@@ -96,7 +96,7 @@ impl Matcher {
 /// The request's method, and any that it asks the app to take instead.
 fn methods<'a>(view: &View<'a>) -> impl Iterator<Item = Cow<'a, str>> {
     let headers = view.headers;
-    let in_headers = OVERRIDES.into_iter().flat_map(move |name| headers.get_all(name));
+    let in_headers = METHOD_OVERRIDES.into_iter().flat_map(move |name| headers.get_all(name));
     let in_headers = in_headers.map(|line| String::from_utf8_lossy(line.as_bytes()));
     std::iter::once(view.method.as_str().into()).chain(in_headers).chain(view.query("_method"))
 }

@@ -51,7 +51,10 @@ impl FromStr for HostPattern {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (wildcard, name) = text.strip_prefix("*.").map_or(("", text), |name| ("*.", name));
-        let authority = name.parse::<http::uri::Authority>().ok().filter(|_| !name.contains(['*', '@']));
+        let authority = name
+            .parse::<http::uri::Authority>()
+            .ok()
+            .filter(|_| !name.contains(['*', '@', ',', ';']) && !name.starts_with('.'));
         let authority = authority
             .ok_or("a host is a name such as example.com or *.example.com, in ASCII, with no scheme or path")?;
         Ok(Self(format!("{wildcard}{}", authority.host().trim_end_matches('.').to_ascii_lowercase())))
@@ -65,7 +68,7 @@ impl fmt::Display for HostPattern {
 }
 
 /// A pattern for one reading of a path.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct PathPattern {
     text: String,
     /// What comes before the first wildcard. Most paths are turned down on this alone.
@@ -113,6 +116,13 @@ impl PathPattern {
     }
 }
 
+/// By what they cover, however they are spelled.
+impl PartialEq for PathPattern {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.segments, self.anchored) == (&other.segments, other.anchored)
+    }
+}
+
 impl FromStr for PathPattern {
     type Err = String;
 
@@ -126,13 +136,17 @@ impl FromStr for PathPattern {
                 "a path is not a regular expression: \"/api\" covers all beneath it, and `*` is part of a segment"
                     .into(),
             );
+        } else if body.contains(['{', '|']) || ["/:", ",/", ", "].iter().any(|sign| body.contains(sign)) {
+            return Err("write `*` for a segment that varies, and several paths as a list: [\"/a\", \"/b\"]".into());
         } else if body.is_empty() || (!rooted && body.contains('/') && !body.starts_with("**/")) {
             return Err(
                 "a path starts with `/`; only a pattern for the last segment, such as \"*.css\", does not".into()
             );
         }
         let body = fold(&if rooted { body.to_owned() } else { format!("/**/{body}") });
-        let names: Vec<&str> = body.split('/').filter(|name| !name.is_empty()).collect();
+        // `/api/*` is meant to cover `/api/` too, as `/api` does.
+        let whole = body.strip_suffix("/*").filter(|_| rooted && !anchored).unwrap_or(&body);
+        let names: Vec<&str> = whole.split('/').filter(|name| !name.is_empty()).collect();
         if names.iter().any(|name| matches!(*name, "." | "..")) {
             return Err("write the path without `.` and `..` segments".into());
         }
@@ -165,6 +179,8 @@ mod tests {
             ("/login", "/login.json", true),
             ("/login", "/loginx", false),
             ("/", "/anything", true),
+            ("/*", "/", true),
+            ("/api/*", "/api/", true),
             ("/$", "/", true),
             ("/$", "/a", false),
             ("/login$", "/login/", true),

@@ -125,7 +125,7 @@ impl Record {
 
     pub fn judge(&self, charge: &Charge<'_>, now: Micros) -> Ruling {
         let meter = &charge.gauge.meter;
-        let wait = if charge.mode == Mode::Prepaid { 0 } else { meter.wait(&self.usage, now, charge.cost) };
+        let wait = meter.wait(&self.usage, now, charge.cost);
         let (standing, wait) = match charge.mode {
             _ if self.banned_until > now => (Standing::Banned, wait.max(self.banned_until - now)),
             Mode::Fit { reserved }
@@ -133,7 +133,7 @@ impl Record {
             {
                 (Standing::Blocked, 0)
             }
-            _ if wait == 0 => (Standing::Pass, 0),
+            mode if wait == 0 || mode == Mode::Prepaid => (Standing::Pass, wait),
             Mode::Take { max_wait } if wait <= max_wait => (Standing::Held, wait),
             // A ban lasts until the budget is back. Otherwise a retry at its end would start another.
             _ => (Standing::Exhausted, wait.max(charge.ban_for)),

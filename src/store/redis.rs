@@ -55,7 +55,7 @@ impl Redis {
     }
 
     pub async fn decide(&self, charges: &[Charge<'_>], terms: Terms, now: Micros) -> Result<Rulings, StoreError> {
-        if let Some(rulings) = remembered_refusal(charges, self.time(now)) {
+        if let Some(rulings) = remembered_refusal(charges, terms, self.time(now)) {
             return Ok(rulings);
         }
         if self.link.config.topology != Topology::Cluster {
@@ -65,11 +65,17 @@ impl Redis {
         // last: a flooder's own rule then refuses it before a shared budget is touched.
         let mut order: Vec<usize> = (0..charges.len()).collect();
         order.sort_by_key(|&index| (charges[index].common, charges[index].key));
-        let (mut terms, mut taken) = (terms, Vec::new());
+        let (mut terms, mut taken, mut failure) = (terms, Vec::new(), None);
         let mut rulings: Rulings = smallvec![Ruling::PASS; charges.len()];
         for indices in order.chunk_by(|&a, &b| charges[a].key == charges[b].key) {
             let group: Vec<_> = indices.iter().map(|&index| charges[index]).collect();
-            let answers = run(&self.link, Operation::Decide(terms), &group, now).await?;
+            let answers = match run(&self.link, Operation::Decide(terms), &group, now).await {
+                Ok(answers) => answers,
+                Err(error) => {
+                    (terms.may_pass, failure) = (false, Some(error));
+                    break;
+                }
+            };
             terms.may_pass = terms.passes(&group, &answers);
             for (&index, answer) in indices.iter().zip(answers) {
                 rulings[index] = answer;
@@ -77,10 +83,10 @@ impl Redis {
             }
         }
         for group in taken.chunk_by(|a, b| a.key == b.key).filter(|_| !terms.may_pass) {
-            // The request is refused either way. A refund that is lost errs on the strict side.
-            let _ = run(&self.link, Operation::Refund, group, now).await;
+            // A refund that is lost errs on the strict side.
+            let _ = run(&self.link, Operation::Refund { age: 0 }, group, now).await;
         }
-        Ok(rulings)
+        failure.map_or(Ok(rulings), Err)
     }
 
     pub fn settle(
@@ -97,6 +103,13 @@ impl Redis {
                 gauge.settle(key, cost, link.time(now));
             }
             drop(reservation);
+        })
+    }
+
+    pub fn refund(&self, gauge: Gauge, key: Key, cost: u64, age: Micros, now: Micros) -> JoinHandle<()> {
+        let link = self.link.clone();
+        self.runtime.handle.spawn(async move {
+            drop(run(&link, Operation::Refund { age }, &[bare_charge(&gauge, key, cost)], now).await)
         })
     }
 
@@ -118,11 +131,11 @@ fn bare_charge(gauge: &Gauge, key: Key, cost: u64) -> Charge<'_> {
     Charge { gauge, key, cost, mode: Mode::Prepaid, ban_for: 0, dry_run: false, common: false }
 }
 
-/// The rulings, if what Redis said a moment ago is enough to refuse the request.
+/// The rulings, if the request is stopped anyway, or what Redis said a moment ago is enough to stop it.
 ///
 /// Other nodes can only have spent more since, so Redis would refuse it too.
-fn remembered_refusal(charges: &[Charge<'_>], now: Micros) -> Option<Rulings> {
-    let mut certain = false;
+fn remembered_refusal(charges: &[Charge<'_>], terms: Terms, now: Micros) -> Option<Rulings> {
+    let mut certain = !terms.may_pass;
     let judge = |charge: &Charge<'_>| {
         charge.gauge.lock(charge.key, now).read(|record| {
             let ruling = record.judge(charge, now);

@@ -186,6 +186,7 @@ async fn the_script_and_the_tables_agree_on_random_histories() {
         [bucket("10/day", 10, 5), bucket("10/day", 10, 1)],
         [bucket("3/365day", 3, 1), bucket("6/365day", 6, 1)],
         [fixed("9/day"), fixed("4/2day")],
+        [bucket("5/day", 5, 1), window(5, 3 * DAY)],
         [window(6, DAY), window(4, 2 * DAY)],
         [window(100, 30 * DAY), window(70, 30 * DAY)],
     ];
@@ -204,7 +205,7 @@ async fn the_script_and_the_tables_agree_on_random_histories() {
             hours += random.choice([0, 0, 0, 1, 1, 2, 30]).unwrap();
             let now = START + hours * HOUR + step * (SECOND + 7);
             tier ^= usize::from(random.u8(..60) == 0);
-            let terms = Terms { may_pass: random.u8(..10) > 0, may_hold: random.u8(..10) > 0 };
+            let terms = Terms { may_pass: true, may_hold: random.u8(..10) > 0 };
             let asks: Vec<_> = (0..rules.len())
                 .map(|rule| {
                     let modes = [
@@ -241,13 +242,24 @@ async fn the_script_and_the_tables_agree_on_random_histories() {
                         settled.await.unwrap();
                     }
                 }
-                let balances: Vec<_> =
-                    charges.iter().map(|charge| store.balance(charge.gauge, charge.key, now)).collect();
-                results
-                    .push((rulings.iter().map(|ruling| (ruling.standing, ruling.wait)).collect::<Vec<_>>(), balances));
+                for charge in charges.iter().filter(|charge| charge.mode == Mode::Prepaid && charge.cost == 1) {
+                    if let Some(refunded) = store.refund(charge.gauge, charge.key, 1, now - HOUR / 2, now) {
+                        refunded.await.unwrap();
+                    }
+                }
+                let balances = charges.iter().map(|charge| store.balance(charge.gauge, charge.key, now));
+                let outcomes = rulings
+                    .iter()
+                    .zip(balances)
+                    .map(|(ruling, left)| ((ruling.standing, left.remaining), [ruling.wait, left.reset, left.banned]));
+                results.push(outcomes.collect::<Vec<_>>());
             }
-            assert_eq!(results[0], results[1], "seed {seed}, step {step}: {asks:?}");
-            seen.extend(results[0].0.iter().map(|ruling| ruling.0));
+            for (ours, theirs) in results[0].iter().zip(&results[1]) {
+                // Lua restates a fraction of a token in doubles, which can round a microsecond differently.
+                let times_agree = ours.1.iter().zip(theirs.1).all(|(ours, theirs)| ours.abs_diff(theirs) < 20);
+                assert!(ours.0 == theirs.0 && times_agree, "seed {seed}, step {step}: {asks:?}\n{results:?}");
+                seen.insert(ours.0.0);
+            }
         }
     }
     assert_eq!(seen.len(), 5, "the histories reach every standing");

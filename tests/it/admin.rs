@@ -120,7 +120,9 @@ fn the_admin_port_answers_while_the_main_one_is_full() {
     let app = App::start();
     let proxy = Proxy::before(&app, &format!("max_connections = 2; {ADMIN}; {NO_LIMIT}"));
     let mut wires: Vec<_> = (0..10).map(|_| connect(proxy.address)).collect();
-    wires.iter_mut().for_each(|wire| drop(wire.send("GET /?gate")));
+    for wire in &mut wires {
+        wire.send("GET /?gate");
+    }
     app.wait_for_running(2);
     assert_eq!(proxy.metric("connections"), 2.0);
 }

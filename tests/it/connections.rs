@@ -85,7 +85,9 @@ fn thousands_of_trickled_heads_keep_nobody_out() {
     let before = proxy.process.memory("VmRSS");
     let mut slow: Vec<_> = (0..5000).map(|number| connect_from(10 + (number % 50) as u8, proxy.address)).collect();
     for part in ["GET / HT", "TP/1.1\r\nA", ": b"] {
-        slow.iter_mut().for_each(|wire| drop(wire.write(part)));
+        for wire in &mut slow {
+            wire.write(part);
+        }
         assert_eq!(proxy.status("GET /"), 200);
     }
     eventually("all are open", || proxy.metric("connections") == 5000.0);
@@ -102,6 +104,7 @@ fn running_short_of_descriptors_neither_spins_nor_ends_it() {
     let (started, before) = (Instant::now(), proxy.process.cpu_time());
     pause(2000);
     assert!(Duration::from_nanos(proxy.process.cpu_time() - before) < started.elapsed() / 3);
+    assert!(proxy.process.descriptors() < 64);
     drop(open);
     assert_eq!(proxy.status("GET /"), 200);
 }

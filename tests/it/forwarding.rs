@@ -192,3 +192,21 @@ fn a_broken_answer_is_never_a_clean_one() {
         assert_eq!(before(&Server::saying(bytes)).status("GET /"), 502, "{bytes}");
     }
 }
+
+#[test]
+fn a_broken_answer_resets_a_client_that_reads_until_the_close() {
+    let app = Server::saying("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nhalf\r\n");
+    assert!(connect(before(&app).address).write("GET / HTTP/1.0\r\n\r\n").try_read().is_err());
+}
+
+#[test]
+fn an_app_that_answers_early_and_stops_reading_holds_no_connection_for_ever() {
+    let app = Server::start(|mut wire| {
+        wire.head().unwrap();
+        wire.write("HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n");
+        std::thread::sleep(2 * PATIENCE);
+    });
+    let proxy = Proxy::start(&format!("upstream = '{}'; timeouts.stall = '2s'; {ADMIN}; {NO_LIMIT}", app.address));
+    assert_eq!(connect(proxy.address).post("POST /", vec![0; 50_000_000]).status(), 401);
+    eventually("it is closed", || proxy.metric("connections") == 0.0);
+}

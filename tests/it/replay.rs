@@ -126,6 +126,12 @@ fn penstocks_own_log_replays_to_the_same_verdicts() {
         let replayed = &report["rules"][rule["name"].as_str().unwrap()];
         assert_eq!([&replayed["refused"], &replayed["held"]], [&rule["refused"], &rule["held"]], "{rule}");
     }
+
+    // A logged claim stands in only for the same key, and only where the rule still matches.
+    let changed = "upstream = 'app:80'; rule.key = { limit = '1/h', key = 'bearer', match.path = '/none' }; rule.login = { limit = '1/h', key = 'cookie:a' }";
+    fs::write(folder.path().join("penstock.toml"), whole(changed)).unwrap();
+    let rules = &replay(folder.path(), &["log"])["rules"];
+    assert_eq!([&rules["key"]["matched"], &rules["login"]["matched"]], [&json!(0), &Value::Null]);
 }
 
 #[test]

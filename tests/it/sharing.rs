@@ -180,8 +180,8 @@ fn the_first_layout_is_still_read() {
     );
     let now = jiff::Timestamp::now().as_microsecond();
     for (name, numbers) in [
-        ("w:265387ce", format!("0,{now},{now},3")),
-        ("b:a996c52d", format!("0,{now},69120000000000,17280000000000,1,1000")),
+        ("w:afe9ce3a", format!("0,{now},{now},0,86400000000,0,{now},3")),
+        ("b:afe9ce3a", format!("0,{now},69120000000000,17280000000000,1,1000")),
     ] {
         let format = "d".repeat(numbers.split(',').count());
         redis.ask::<()>(&format!("EVAL redis.call('SET',KEYS[1],struct.pack('>{format}',{numbers})) 1 penstock:v1:{{593ab0a3def091b0}}:{name}"));

@@ -179,3 +179,31 @@ async fn a_storm_of_resets_keeps_nobody_out() {
     }
     assert!(app.requests().len() <= 60 && proxy.process.memory("VmHWM") < before + (64 << 20));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stream_that_is_not_read_is_reset_and_the_others_go_on() {
+    let (app, certificate, proxy) = serving(&format!("timeouts.stall = '1s'; {ADMIN}; rule.a.concurrency = 2"));
+    let sender = certificate.http2(proxy.tls_address()).await;
+    let send =
+        async |request| sender.clone().ready().await.unwrap().send_request(http2_request(request), true).unwrap().0;
+    let (quiet, _unread) = (send("HEAD /?gate").await, send("GET /?size=100000000").await.await.unwrap());
+    app.wait_for_running(1);
+    eventually("its place is back", || proxy.status("GET /") == 200);
+    app.open_gate();
+    assert_eq!(quiet.await.unwrap().status(), 200);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn shutdown_waits_for_the_end_of_an_answer_that_http2_has_buffered() {
+    let (_app, certificate, mut proxy) = serving(&format!("timeouts.shutdown = '1min'; {NO_LIMIT}"));
+    let mut sender = certificate.http2(proxy.tls_address()).await.ready().await.unwrap();
+    let mut body = sender.send_request(http2_request("GET /?size=70000"), true).unwrap().0.await.unwrap().into_body();
+    proxy.process.signal(Signal::TERM);
+    pause(3000);
+    let mut received = 0;
+    while let Some(data) = body.data().await.transpose().unwrap() {
+        received += data.len();
+        body.flow_control().release_capacity(data.len()).unwrap();
+    }
+    assert!(received == 70_000 && proxy.process.wait().success());
+}

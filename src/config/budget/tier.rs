@@ -40,7 +40,7 @@ fn read(node: Node<'_>, shape: &Shape, key: &KeySpec, earlier: &[Tier]) -> Optio
     let twice = |what: &str, other: &Tier| format!("{what} is in the tier `{}` too: a key has one tier", other.name);
     let (mut ranges, mut values) = (Vec::new(), HashSet::default());
     lists::for_each(keys, |entry| {
-        let digest = match (parse_ranges(entry), entry.strip_prefix("sha256:")) {
+        let digest = match (parse_ranges(entry), entry.to_ascii_lowercase().strip_prefix("sha256:")) {
             (Ok(more), _) => {
                 ranges.extend(more);
                 return Ok(());

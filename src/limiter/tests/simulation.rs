@@ -57,6 +57,7 @@ impl World {
         while let Some(next) = self.passed.first_entry().filter(|next| next.key().0 <= to) {
             let ((now, serial), mut passed) = next.remove_entry();
             if passed.hangs_up {
+                passed.ticket.abandon(now);
                 continue;
             }
             let outcome = self.random.u8(..4);

@@ -89,6 +89,7 @@ impl Entry {
             "time": format!("{:.6}", timestamp(self.decided)),
             "client": self.client,
             "method": self.method.as_str(),
+            "method_override": text(&self.method_override),
             "host": self.uri.authority().map(|authority| authority.as_str().into()).or(text(&self.host)),
             "target": self.target(log),
             "protocol": format!("{:?}", self.version),

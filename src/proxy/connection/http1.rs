@@ -56,7 +56,7 @@ async fn serve_until_rest(socket: Socket, connection: &Rc<Connection>, watch: &m
         }
     };
     let parts = http.into_parts();
-    let (mut socket, more_was_sent) = (parts.io.into_inner(), !parts.read_buf.is_empty());
+    let (mut socket, more_was_sent) = (parts.io.into_inner(), !parts.read_buf.trim_ascii().is_empty());
     socket.unread(&parts.read_buf);
     drop((parts.read_buf, parts.service));
     match (ending, connection.tunnel.take()) {
@@ -69,9 +69,11 @@ async fn serve_until_rest(socket: Socket, connection: &Rc<Connection>, watch: &m
             }
         }
         (Err(Alarm::HeadLate), _) if more_was_sent => {
-            drop(timeout(LINGER_SILENCE, linger(socket, REQUEST_TIMEOUT)).await)
+            connection.worker.hub.count_unreadable();
+            drop(timeout(LINGER_SILENCE, linger(socket, REQUEST_TIMEOUT)).await);
         }
         (Ok(Err(error)), _) if error.is_parse() => {
+            connection.worker.hub.count_unreadable();
             tracing::debug!(peer = %connection.peer, "the request cannot be read: {error}");
             drop(timeout(LINGER, linger(socket, b"")).await);
         }
@@ -85,6 +87,7 @@ async fn serve_until_rest(socket: Socket, connection: &Rc<Connection>, watch: &m
                 drop(timeout(LINGER, linger(socket, b"")).await);
             }
         }
+        (Ok(Err(_)) | Err(Alarm::Stalled), _) => socket.reset(),
         _ => {}
     }
     None

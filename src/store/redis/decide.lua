@@ -1,18 +1,19 @@
 -- Rules on one request's charges at one instant, and applies all or none.
 -- It is the twin of judge.rs and the meters, and layout.rs writes its argument.
 --
--- A stored value is a row of big-endian doubles:
---   bucket: banned_until, time, level at that time, unit, step, gain
---   window: banned_until, when its newest entry was opened, then (last time, cost) pairs
--- A level is relative to its time, which keeps every number exact in a double.
+-- A stored value is a row of big-endian doubles: banned_until, time, mark, unit, step, gain, and
+-- for a window its (last time, cost) pairs. A bucket's mark is its level at that time, which keeps
+-- every number exact in a double. The numbers are stored too, so that a change of them is seen.
 
 local DECIDE, SETTLE, REFUND = 0, 1, 2
 local TAKE, FIT, PREPAID = 0, 1, 2
 local PASS, HELD, BLOCKED, EXHAUSTED, BANNED = 0, 1, 2, 3, 4
-local MAX_ENTRIES, SLICES = 64, 60
+local MAX_ENTRIES, SLICES, MAX_LEVEL = 64, 60, 2 ^ 52
+-- A refund knows when its charge was made only to within a trip here. Taking an older entry is safe.
+local TRIP = 1000000
 local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
 
-local operation, may_pass, may_hold, now, position = struct.unpack('>dddd', ARGV[1])
+local operation, may_pass, may_hold, age, now, position = struct.unpack('>ddddd', ARGV[1])
 if now == 0 then
   local time = redis.call('TIME')
   now = time[1] * 1000000 + time[2]
@@ -37,23 +38,26 @@ end
 ---@param c Charge
 ---@param stored string
 local function restore(c, stored)
-  if c.unit > 0 then
-    local banned_until, time, level, unit, step, gain = struct.unpack('>dddddd', stored)
-    level = max(0, level - max(0, floor(now / step) - floor(time / step)) * gain)
-    if unit ~= c.unit or step ~= c.step or gain ~= c.gain then
-      level = min(c.ceiling, floor(level / unit) * c.unit + ceil(level % unit * c.unit / unit))
-      c.changed = true
+  local banned_until, time, mark, unit, step, gain, pairs_from = struct.unpack('>dddddd', stored)
+  local log, spent = {}, 0
+  for at = pairs_from, #stored, 16 do
+    local last, cost = struct.unpack('>dd', stored, at)
+    if last + step > now and (c.unit > 0 or last + c.step > now) then
+      log[#log + 1] = last
+      log[#log + 1] = cost
+      spent = spent + cost
     end
-    c.banned_until, c.mark = banned_until, level
-  else
-    c.banned_until, c.mark = struct.unpack('>dd', stored)
-    for at = 17, #stored, 16 do
-      local last, cost = struct.unpack('>dd', stored, at)
-      if last + c.step > now then
-        c.log[#c.log + 1] = last
-        c.log[#c.log + 1] = cost
-      end
-    end
+  end
+  if unit > 0 then mark = max(0, mark - max(0, floor(now / step) - floor(time / step)) * gain) end
+  c.banned_until, c.changed = banned_until, unit ~= c.unit or step ~= c.step or gain ~= c.gain
+  if unit == c.unit then
+    c.mark, c.log = mark, log
+  elseif unit == 0 then
+    c.mark = min(MAX_LEVEL, spent * c.unit)
+  elseif c.unit > 0 then
+    c.mark = min(MAX_LEVEL, floor(mark / unit) * c.unit + ceil(mark % unit * c.unit / unit))
+  elseif mark > 0 then
+    c.mark, c.log = now, { now, ceil(mark / unit) }
   end
 end
 
@@ -94,14 +98,20 @@ end
 
 ---@param c Charge
 local function refund(c)
-  if c.unit > 0 then c.mark = max(0, c.mark - c.cost * c.unit) end
-  local log, owed = c.log, c.cost
-  while owed > 0 and #log > 0 do
-    local part = min(owed, log[#log])
-    owed, log[#log] = owed - part, log[#log] - part
-    if log[#log] == 0 then
-      table.remove(log)
-      table.remove(log)
+  local log = c.log
+  if c.unit > 0 then
+    local drained = (floor(now / c.step) - floor((now - age) / c.step)) * c.gain
+    if c.mark <= c.size * c.unit then c.mark = max(0, c.mark - max(0, c.cost * c.unit - drained)) end
+  elseif age < c.step then
+    for at = 2, #log, 2 do
+      if log[at - 1] >= now - age - TRIP then
+        log[at] = log[at] - c.cost
+        if log[at] <= 0 then
+          table.remove(log, at)
+          table.remove(log, at - 1)
+        end
+        break
+      end
     end
   end
   c.changed = true
@@ -111,11 +121,12 @@ end
 ---@return number standing
 ---@return number wait
 local function judge(c)
-  local wait = c.mode == PREPAID and 0 or wait_for(c, c.cost)
+  local wait = wait_for(c, c.cost)
   if c.banned_until > now then return BANNED, max(wait, c.banned_until - now) end
   if wait == 0 then
     return c.mode == FIT and wait_for(c, c.cost + c.amount) > 0 and BLOCKED or PASS, 0
   end
+  if c.mode == PREPAID then return PASS, wait end
   if c.mode == TAKE and wait <= c.amount then return HELD, wait end
   return EXHAUSTED, max(wait, c.ban_for)
 end
@@ -129,9 +140,8 @@ end
 ---@param c Charge
 ---@param key string
 local function save(c, key)
-  local value = c.unit > 0 and struct.pack('>dddddd', c.banned_until, now, c.mark, c.unit, c.step, c.gain)
-    or struct.pack('>dd', c.banned_until, c.mark) .. pack(c.log)
-  local life = max(wait_for(c, c.size), c.banned_until - now)
+  local value = struct.pack('>dddddd', c.banned_until, now, c.mark, c.unit, c.step, c.gain) .. pack(c.log)
+  local life = min(MAX_LEVEL, max(wait_for(c, c.size), c.banned_until - now))
   -- A key outlives its state by a second, because expiry runs on a coarser clock than this script.
   redis.call('SET', key, value, 'PX', string.format('%.0f', ceil(life / 1000) + 1000))
 end

@@ -15,7 +15,10 @@ const VERSION: &str = "v1";
 pub enum Operation {
     Decide(Terms),
     Settle,
-    Refund,
+    /// Of a charge that was made this long ago.
+    Refund {
+        age: Micros,
+    },
     Read,
 }
 
@@ -31,12 +34,12 @@ pub fn bans_name(prefix: &str) -> String {
 
 /// The script's one argument. A `now` of zero is Redis's own time.
 pub fn argument(operation: Operation, charges: &[Charge<'_>], now: Micros) -> Vec<u8> {
-    let mut numbers = Vec::with_capacity(4 + 10 * charges.len());
+    let mut numbers = Vec::with_capacity(5 + 10 * charges.len());
     numbers.extend(match operation {
-        Operation::Decide(terms) => [0, terms.may_pass.into(), terms.may_hold.into(), now],
-        Operation::Settle => [1, 0, 0, now],
-        Operation::Refund => [2, 0, 0, now],
-        Operation::Read => [3, 0, 0, now],
+        Operation::Decide(terms) => [0, terms.may_pass.into(), terms.may_hold.into(), 0, now],
+        Operation::Settle => [1, 0, 0, 0, now],
+        Operation::Refund { age } => [2, 0, 0, age, now],
+        Operation::Read => [3, 0, 0, 0, now],
     });
     for charge in charges {
         numbers.extend(match charge.gauge.meter {

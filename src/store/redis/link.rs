@@ -192,7 +192,7 @@ impl Link {
         if !self.reported.swap(true, Relaxed) {
             let policy = format!("{:?}", self.config.on_error).to_lowercase();
             tracing::warn!(
-                "{:?} is not usable ({cause}); on_error = \"{policy}\" applies until it is back",
+                "{:?} is not usable ({cause}); on_error = \"{policy}\" applies until it recovers",
                 self.config
             );
         }
@@ -205,10 +205,11 @@ impl Link {
                 Some(connection) if self.is_primary(&connection).await => connection,
                 _ => Arc::new(self.connect().await?),
             };
-            if let Connection::Cluster(_) = *connection {
-                // This goes to every primary, where the bans are on one.
-                connection.query::<()>(&redis::cmd("PING")).await?;
-            }
+            // On a cluster this goes to every primary. An outage ends only once Redis is as quick as
+            // requests need it to be.
+            let allowed =
+                if self.reported.load(Relaxed) { Duration::from_micros(self.config.timeout) } else { self.patience() };
+            within(allowed, connection.query::<()>(&redis::cmd("PING"))).await?;
             self.sync_bans(&connection, None).await.map(|()| connection)
         };
         match within(self.patience() * (1 + self.config.nodes.len() as u32), check).await {

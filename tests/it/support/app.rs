@@ -41,7 +41,11 @@ impl Server {
 
     /// Answers every request with these bytes, and closes.
     pub fn saying(bytes: &'static str) -> Self {
-        Self::start(move |mut wire| drop(wire.try_read().map(|_| drop(wire.write(bytes)))))
+        Self::start(move |mut wire| {
+            if wire.try_read().is_ok() {
+                wire.write(bytes);
+            }
+        })
     }
 }
 

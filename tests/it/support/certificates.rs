@@ -9,7 +9,10 @@ use std::{
 };
 
 use bytes::Bytes;
-use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig, StreamOwned, pki_types::PrivateKeyDer};
+use rustls::{
+    ClientConfig, ClientConnection, RootCertStore, ServerConfig, StreamOwned, crypto::aws_lc_rs::default_provider,
+    pki_types::PrivateKeyDer,
+};
 use tempfile::TempDir;
 
 use super::{Wire, connect};
@@ -47,7 +50,9 @@ impl Certificate {
 
     pub fn server(&self) -> Arc<ServerConfig> {
         let key = PrivateKeyDer::Pkcs8(self.pair.signing_key.serialize_der().into());
-        ServerConfig::builder()
+        ServerConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
             .with_no_client_auth()
             .with_single_cert(vec![self.pair.cert.der().clone()], key)
             .unwrap()
@@ -57,7 +62,11 @@ impl Certificate {
     fn client(&self, protocol: &str) -> Arc<ClientConfig> {
         let mut roots = RootCertStore::empty();
         roots.add(self.pair.cert.der().clone()).unwrap();
-        let mut client = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        let mut client = ClientConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots)
+            .with_no_client_auth();
         client.alpn_protocols = vec![protocol.into()];
         client.into()
     }
