@@ -99,16 +99,20 @@ impl Process {
 
     /// A field of `/proc/PID/status`, such as `VmRSS`, in bytes.
     pub fn memory(&self, field: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
-        1024 * status
-            .lines()
-            .find(|line| line.starts_with(field))
-            .unwrap()
-            .split_whitespace()
-            .nth(1)
-            .unwrap()
-            .parse::<u64>()
-            .unwrap()
+        self.try_memory(field).unwrap()
+    }
+
+    pub fn try_memory(&self, field: &str) -> Option<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).ok()?;
+        Some(
+            1024 * status
+                .lines()
+                .find(|line| line.starts_with(field))?
+                .split_whitespace()
+                .nth(1)?
+                .parse::<u64>()
+                .ok()?,
+        )
     }
 
     /// The nanoseconds that its threads have run for.

@@ -1,0 +1,55 @@
+//! Penstock beside nginx, HAProxy, Traefik and GoAccess, and beside itself.
+//!
+//! `cargo bench --bench peers` runs every row, and `-- WORD...` those named. `docs/performance.md`
+//! has the method.
+
+#![allow(clippy::unwrap_used)]
+
+mod lab;
+mod memory;
+mod others;
+mod requests;
+#[expect(unused, reason = "the tests use the rest")]
+#[path = "../../tests/it/support/mod.rs"]
+mod support;
+
+use lab::Lab;
+
+type Row = fn(&Lab);
+
+const ROWS: [(&str, Row); 18] = [
+    ("forwarded", requests::forwarded),
+    ("refused", requests::refused),
+    ("latency", requests::latency),
+    ("tls", requests::tls),
+    ("http2", requests::http2),
+    ("large", requests::large),
+    ("connect", requests::connect),
+    ("log", requests::log),
+    ("rules", requests::rules),
+    ("keys", requests::keys),
+    ("scraped", requests::scraped),
+    ("other-binary", requests::other_binary),
+    ("key-memory", memory::per_key),
+    ("full-table", memory::full_table),
+    ("idle", memory::idle),
+    ("redis", others::redis),
+    ("fair", others::fair_queue),
+    ("replay", others::replay),
+];
+
+fn main() {
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    assert!(
+        wanted.iter().all(|word| ROWS.iter().any(|(name, _)| name == word)),
+        "the rows are {:?}",
+        ROWS.map(|row| row.0)
+    );
+    let lab = Lab::start();
+    for (name, row) in ROWS.into_iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name))
+    {
+        println!("\n{name}");
+        row(&lab);
+    }
+}

@@ -1,0 +1,18 @@
+//! Fuzzes the parser that `PARSER` names. CONTRIBUTING.md has the command.
+
+#![no_main]
+
+use std::sync::LazyLock;
+
+use penstock::fuzz;
+
+static PROPERTY: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("PARSER").as_deref() {
+    Ok("rate") => fuzz::rate,
+    Ok("path") => fuzz::path,
+    Ok("forwarded") => fuzz::forwarded,
+    Ok("log_line") => fuzz::log_line,
+    Ok("state") => fuzz::state,
+    _ => panic!("set PARSER to rate, path, forwarded, log_line or state"),
+});
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| PROPERTY(input));
