@@ -15,7 +15,7 @@ use std::{
     process::ExitCode,
 };
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind, parser::ValueSource};
 use comfy_table::Table;
 
 use self::settings::Settings;
@@ -30,7 +30,7 @@ Examples:
 
 /// A rate-limiting reverse proxy. With no command, it serves.
 #[derive(Parser)]
-#[command(name = "penstock", version, after_help = EXAMPLES)]
+#[command(name = "penstock", version, override_usage = "penstock [COMMAND] [-c FILE] [OPTIONS]", after_help = EXAMPLES)]
 struct Cli {
     #[command(flatten)]
     settings: Settings,
@@ -74,7 +74,7 @@ impl Report {
 
 /// Runs the command line. The status is 2 for a mistake in the settings, and 1 for any other failure.
 pub fn main() -> ExitCode {
-    let Cli { settings, command } = Cli::parse();
+    let Cli { settings, command } = parse();
     // Redis's client takes no provider as an argument, so it needs a default.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let result = match command {
@@ -106,6 +106,23 @@ pub fn main() -> ExitCode {
             ExitCode::from(status)
         }
     }
+}
+
+/// Exits with a message if a flag is typed that its command would ignore.
+fn parse() -> Cli {
+    const SETTINGS: [&str; 8] =
+        ["config", "limit", "key", "burst", "algorithm", "listen", "upstream", "trusted_proxies"];
+    let matches = Cli::command().get_matches();
+    let unused = match matches.subcommand_name() {
+        Some("demo" | "schema" | "completions") => &SETTINGS[..],
+        Some("suggest") => &SETTINGS[..5],
+        _ => &[],
+    };
+    if let Some(flag) = unused.iter().find(|flag| matches.value_source(flag) == Some(ValueSource::CommandLine)) {
+        let message = format!("this command does not use --{}", flag.replace('_', "-"));
+        Cli::command().error(ErrorKind::ArgumentConflict, message).exit();
+    }
+    Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }
 
 /// Prints lines. A reader that has gone, such as `head`, is no error.

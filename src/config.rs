@@ -111,9 +111,10 @@ impl Origin {
         })
     }
 
-    /// Reads only the ports, so that a command works without the files and variables of the rest.
+    /// Reads only the ports, and overlooks mistakes: a proxy goes on running beside a bad file, and
+    /// commands must still find it.
     pub fn load_ports(&self, listen: &[Listen]) -> Result<Ports, ConfigError> {
-        Source::read(self, |file| serving::ports(file, listen)).0
+        Source::skim(self, |file| serving::ports(file, listen))
     }
 
     /// Reads the tower layer's configuration, in which a proxy's settings are mistakes.

@@ -134,7 +134,7 @@ fn keeper(site: &Site, port: u16) -> io::Result<Keeper> {
             }))
         }
         Location::Redis(redis) => {
-            tracing::info!("sharing counts through {redis:?}");
+            tracing::info!("the store is {redis:?}");
             Ok(Keeper::default())
         }
         Location::Nowhere => Ok(Keeper::default()),
@@ -159,7 +159,7 @@ fn announce(hub: &Hub, threads: usize, admin: Option<SocketAddr>, listeners: &[L
     );
     config.routes.iter().for_each(|route| tracing::info!("route {}: {route}", route.name));
     config.policy.rules.iter().for_each(|rule| tracing::info!("rule {}: {rule}", rule.name));
-    warnings(&config.policy.rules).iter().for_each(|warning| tracing::warn!("{warning}"));
+    warnings(&config.policy).iter().for_each(|warning| tracing::warn!("{warning}"));
     admin.inspect(|address| tracing::info!("admin port on http://{address}"));
     for listener in listeners.iter().rev() {
         tracing::info!("listening on {}://{}", if listener.secure { "https" } else { "http" }, listener.address);

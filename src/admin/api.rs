@@ -1,6 +1,6 @@
 //! The JSON API, and its types, which the commands share. Times are in seconds.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::atomic::Ordering::Relaxed};
 
 use http::{Method, StatusCode};
 use ipnet::IpNet;
@@ -39,6 +39,8 @@ pub struct Status {
     pub held: usize,
     /// "memory", "redis" or "redis-down".
     pub store: String,
+    /// False if the file has a mistake, so that older rules are in force.
+    pub last_reload_successful: bool,
     pub rules: Vec<RuleStatus>,
     pub bans: Vec<Ban>,
 }
@@ -47,6 +49,7 @@ pub struct Status {
 pub struct RuleStatus {
     pub name: String,
     pub description: String,
+    pub dry_run: bool,
     pub allowed: u64,
     pub held: u64,
     pub refused: u64,
@@ -162,6 +165,7 @@ fn status(hub: &Hub, limiter: &Limiter, now: Micros) -> Status {
         RuleStatus {
             name,
             description,
+            dry_run: enforcer.rule.dry_run,
             allowed,
             held,
             refused,
@@ -174,6 +178,7 @@ fn status(hub: &Hub, limiter: &Limiter, now: Micros) -> Status {
         version: env!("CARGO_PKG_VERSION").into(),
         connections: hub.census.open(),
         held: limiter.shared.held(),
+        last_reload_successful: hub.reload_ok.load(Relaxed),
         store: match (store.is_shared(), store.health().0) {
             (false, _) => "memory",
             (true, true) => "redis",
@@ -286,16 +291,13 @@ async fn ban(limiter: &Limiter, request: &BanRequest, now: Micros) -> Result<Ban
 
 async fn unban(limiter: &Limiter, request: &BanRequest, now: Micros) -> Result<Ban, Rejection> {
     let (network, store) = (request.network(limiter)?, &limiter.shared.store);
-    if store.ban(network, 0, now).await? {
-        return Ok(Ban { address: spelled(network), seconds: 0 });
-    }
+    let lifted = store.ban(network, 0, now).await?;
     let cause = match store.bans(now).into_iter().find(|(range, _)| range.contains(&network)) {
         Some((range, _)) => {
-            format!("{} is banned as part of {range}: unban that", spelled(network))
+            format!("{} is still banned as part of {range}: unban that", spelled(network))
         }
-        None => {
-            format!("{} has no ban by an operator; `reset` lifts a rule's ban", spelled(network))
-        }
+        None if lifted => return Ok(Ban { address: spelled(network), seconds: 0 }),
+        None => format!("{} has no ban by an operator; `reset` lifts a rule's ban", spelled(network)),
     };
     Err(Rejection(StatusCode::NOT_FOUND, cause))
 }

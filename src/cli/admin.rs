@@ -8,7 +8,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Report, Settings, client::fetch, runtime, table};
 use crate::{
-    admin::api::{Ban, BanRequest, Inspection, KeyRequest, Reset, Status},
+    admin::api::{Ban, BanRequest, Inspection, KeyRequest, Reset, RuleStatus, Status},
     algorithm::SECOND,
     limiter::go_duration,
 };
@@ -116,16 +116,18 @@ impl Target {
     ) -> anyhow::Result<String> {
         let (server, token) = self
             .find(settings)?
-            .context("no admin port is known: give -c FILE with an [admin] table, or --admin URL")?;
+            .context("no admin port is known: add [admin] with a `token` to the file and restart, or give -c FILE or --admin URL")?;
         let token = token.or_else(|| std::env::var(TOKEN).ok());
-        let token = token.context("no token is known: set `token` in [admin], or PENSTOCK_ADMIN_TOKEN")?;
+        let token = token.context(
+            "no token is known: set PENSTOCK_ADMIN_TOKEN, or `token` in [admin] and any variable that it names",
+        )?;
         let request =
             if body.is_some() { Request::post(format!("/api/{name}")) } else { Request::get(format!("/api/{name}")) };
         let request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.trim()));
         let body = body.map(|body| serde_json::to_string(&body)).transpose()?.unwrap_or_default();
-        let response = runtime()?
-            .block_on(fetch(&server, request, body))
-            .with_context(|| format!("cannot reach the admin port at http://{server}"))?;
+        let response = runtime()?.block_on(fetch(&server, request, body)).with_context(|| {
+            format!("cannot reach the admin port at http://{server} (a new [admin] needs a restart)")
+        })?;
         let foreign =
             || format!("http://{server} answered {}, and not as Penstock's admin port does", response.status());
         if !response.status().is_success() {
@@ -157,10 +159,14 @@ fn status(status: &Status) -> String {
         "Penstock {}: {} connections, {} requests held, store: {}\n\n",
         status.version, status.connections, status.held, status.store
     );
+    if !status.last_reload_successful {
+        text += "The last reload was rejected, so older rules are in force. `penstock check` says why.\n\n";
+    }
+    let name = |rule: &RuleStatus| format!("{}{}", rule.name, if rule.dry_run { " (dry run)" } else { "" });
     let rules = status.rules.iter().map(|rule| {
         let [allowed, held, refused, would_refuse] =
             [rule.allowed, rule.held, rule.refused, rule.would_refuse].map(|count| count.to_string());
-        [rule.name.clone(), allowed, held, refused, would_refuse, rule.keys.to_string()]
+        [name(rule), allowed, held, refused, would_refuse, rule.keys.to_string()]
     });
     text += &table(["RULE", "ALLOWED", "HELD", "REFUSED", "WOULD REFUSE", "KEYS"], rules);
     let mut keys: Vec<_> =
@@ -170,7 +176,7 @@ fn status(status: &Status) -> String {
         let rows = keys.iter().take(20).map(|(rule, key)| {
             [
                 key.key.clone(),
-                rule.name.clone(),
+                name(rule),
                 key.refused.to_string(),
                 format!("{}s ago", key.seconds_ago),
                 duration(key.banned_for),

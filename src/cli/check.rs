@@ -9,7 +9,8 @@ use serde_json::json;
 use super::{Report, Settings, print};
 use crate::{
     algorithm::{SECOND, in_words},
-    config::{Charging, Config, Location, Rule, warnings},
+    config::{Charging, Config, Listen, Location, Rule, warnings},
+    request::{AddressSet, Part},
     store::Table,
 };
 
@@ -52,7 +53,7 @@ pub fn run(settings: &Settings, report: &Report) -> anyhow::Result<String> {
             .map(|route| Described { name: route.name.clone(), description: route.to_string() })
             .collect(),
         rules: config.policy.rules.iter().map(|rule| check_rule(rule, &config)).collect(),
-        warnings: warnings(&config.policy.rules),
+        warnings: warnings(&config.policy),
     };
     report.show(&checked, |checked| in_text(checked, &config))
 }
@@ -61,7 +62,7 @@ fn check_rule(rule: &Rule, config: &Config) -> CheckedRule {
     let (budget, store) = (rule.budget(), &config.policy.store);
     let counted = budget.filter(|budget| budget.charging != Charging::AppTime);
     let memory = budget.into_iter().flat_map(|budget| {
-        let keys = if rule.key.0 == [crate::request::Part::Global] { 1 } else { store.max_keys };
+        let keys = if rule.key.0 == [Part::Global] { 1 } else { store.max_keys };
         let marked = budget.ban_for.is_some() || matches!(store.location, Location::Redis(_));
         let all = budget.tiers.iter().filter_map(|tier| tier.allowance).chain([budget.allowance]);
         all.map(move |allowance| Table::bytes_for(keys, &allowance.meter, marked))
@@ -77,8 +78,16 @@ fn check_rule(rule: &Rule, config: &Config) -> CheckedRule {
 }
 
 fn in_text(checked: &Checked, config: &Config) -> String {
-    let listen: Vec<_> = config.ports.listen.iter().map(ToString::to_string).collect();
-    let mut text = format!("Listens on {}.\n", listen.join(" and "));
+    let all = |listen: &[Listen]| listen.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
+    let mut text = format!("Listens on {}", all(&config.ports.listen));
+    text.extend(config.tls.iter().map(|tls| format!(", with TLS on {}", all(&tls.listen))));
+    text.extend(config.ports.admin.iter().map(|admin| format!(", with the admin port on {}", admin.listen)));
+    let _ = match &config.policy.client {
+        client if client.trusted_proxies == AddressSet::default() => {
+            writeln!(text, ".\nEach peer is a client; no proxy is trusted.")
+        }
+        client => writeln!(text, ".\nTrusted proxies name the client in {}.", client.ip_header),
+    };
     for route in &checked.routes {
         let _ = writeln!(text, "Route {} {}.", route.name, route.description);
     }

@@ -84,7 +84,7 @@ fn in_text(summary: &Summary) -> String {
     }
 
     for (name, rule) in summary.rules.iter().filter(|(_, rule)| rule.nearness.iter().any(|&count| count > 0)) {
-        let _ = writeln!(text, "\nHow near the other clients came to {name}'s limit, at their peak");
+        let _ = writeln!(text, "\nHow near the other clients came to the limit of {name}, at their peak");
         let most = rule.nearness.iter().copied().max().unwrap_or(0);
         for (fifth, &count) in rule.nearness.iter().enumerate() {
             let _ = writeln!(text, "  up to {:3}%  {:41} {count}", 20 * (fifth + 1), bar(count, most, "░"));

@@ -87,7 +87,7 @@ fn write_file(head: &str, advice: &Advice, summary: Option<&Summary>) -> String 
             comment(
                 &mut file,
                 &format!(
-                    "It would have refused {refused} of {matched} requests, from {of_clients} of {clients} clients."
+                    "Over the whole log, it would have refused {refused} of {matched} requests, from {of_clients} of {clients} clients."
                 ),
             );
         }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use super::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging, Kind, Route, Rule};
+use super::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging, Kind, Policy, Route, Rule};
 use crate::{
     algorithm::{Meter, in_words},
     request::{Matcher, Part},
@@ -102,7 +102,7 @@ impl fmt::Display for Route {
 }
 
 /// Ways round the rules that are valid, and that their author may not have seen.
-pub fn warnings(rules: &[Rule]) -> Vec<String> {
+pub fn warnings(Policy { rules, client, .. }: &Policy) -> Vec<String> {
     // A rule that counts only some answers stops invented keys if the app's refusal is among them.
     let counts_guesses = |budget: &Budget| match &budget.charging {
         Charging::OnAnswer { statuses, .. } => {
@@ -124,7 +124,11 @@ pub fn warnings(rules: &[Rule]) -> Vec<String> {
         };
         Some(format!("rule {}: {risk}. Add a rule with key = \"ip\" for the same requests.", rule.name))
     };
-    rules.iter().filter(|rule| !covered(rule)).filter_map(warning).collect()
+    let trusts_all =
+        [[1, 0, 0, 0], [223, 0, 0, 0]].into_iter().all(|address| client.trusted_proxies.contains(address.into()));
+    let forgeable = trusts_all
+        .then(|| "`trusted_proxies` covers the whole internet, so any client can name its own address.".into());
+    rules.iter().filter(|rule| !covered(rule)).filter_map(warning).chain(forgeable).collect()
 }
 
 /// Whether `guard` plainly applies wherever `rule` does.

@@ -25,6 +25,19 @@ const fn field(name: &'static str, kind: Type, help: &'static str) -> Field {
     Field { name, kind, help }
 }
 
+/// Where a key goes, if it has one usual place.
+pub(super) fn home_of(name: &str) -> Option<&'static str> {
+    let homes = [
+        (FILE, "at the top of the file, above any [heading]"),
+        (MATCHER, "in a rule's `match = { … }`"),
+        (RULE, "under a [rule.NAME] heading"),
+        (CLIENT, "under [client]"),
+        (UPSTREAM, "under [upstream]"),
+        (STORE, "under [store]"),
+    ];
+    homes.into_iter().find(|(fields, _)| fields.iter().any(|field| field.name == name)).map(|(_, home)| home)
+}
+
 const TEXTS: Type = List(&Text);
 const LISTEN: Type = List(&Either(&Text, &Integer));
 const URL_OR_TABLE: Type = Either(&TEXTS, &Table(UPSTREAM));

@@ -65,7 +65,9 @@ fn mask_secrets(text: &str) -> String {
         "redis", "store", "admin", "tier", "token", "pass", "secret", "keys", "@", "header=", "header.", "query=",
         "query.",
     ];
-    let signals = |text: &str| SIGNS.iter().any(|sign| text.to_lowercase().replace(' ', "").contains(sign));
+    let signals = |text: &str| {
+        SIGNS.iter().any(|sign| text.to_lowercase().replace(' ', "").replace("_header", "").contains(sign))
+    };
     let mut heading = "";
     let mask_line = |line| {
         let name =
@@ -80,8 +82,12 @@ fn mask_secrets(text: &str) -> String {
         let quoted = line.contains(['"', '\'']);
         let pieces = line[value..].split_inclusive(['"', '\'']).enumerate().map(|(index, piece)| {
             let inside = piece.trim_end_matches(['"', '\'', '\r', '\n']);
-            let harmless =
-                inside.parse::<Rate>().is_ok() || parse_span(inside).is_ok() || inside.parse::<SocketAddr>().is_ok();
+            let refers = inside.starts_with("file:")
+                || (inside.starts_with("${") && inside.ends_with('}') && !inside.contains(":-"));
+            let harmless = refers
+                || inside.parse::<Rate>().is_ok()
+                || parse_span(inside).is_ok()
+                || inside.parse::<SocketAddr>().is_ok();
             if harmless || (quoted && index % 2 == 0) {
                 piece.into()
             } else {

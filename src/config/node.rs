@@ -13,7 +13,7 @@ use std::{
 use toml::{Spanned, de::DeValue};
 
 use super::{
-    fields::Field,
+    fields::{Field, home_of},
     source::{Source, expand},
 };
 use crate::algorithm::{Micros, parse_span};
@@ -135,7 +135,11 @@ impl<'a> Node<'a> {
     /// The values of a table whose names the user chooses.
     pub fn entries(&self) -> Vec<Self> {
         let table = self.check(self.value.get_ref().as_table().ok_or_else(|| {
-            format!("`{0}` is a table: write [{0}.NAME] or [{0}] in single brackets, or {0} = {{ … }}", self.name)
+            format!(
+                "`{0}` is a table: write a heading in single brackets, such as [{0}{1}]",
+                self.name,
+                if ["rule", "route", "tier"].contains(&self.name) { ".NAME" } else { "" }
+            )
         }));
         let entry = |(name, value): (&'a Spanned<toml::de::DeString<'a>>, _)| Self {
             name: name.get_ref(),
@@ -156,7 +160,9 @@ impl<'a> Node<'a> {
         let (entries, unknown): (Vec<_>, Vec<_>) =
             self.entries().into_iter().partition(|entry| names.contains(&entry.name));
         for entry in &unknown {
-            let message = format!("unknown key `{}`: {}", entry.name.escape_debug(), suggest(entry.name, &names));
+            let fix =
+                home_of(entry.name).map_or_else(|| suggest(entry.name, &names), |home| format!("it belongs {home}"));
+            let message = format!("unknown key `{}`: {fix}", entry.name.escape_debug());
             self.source.reject(entry.name_span(), message);
         }
         self.is_table().then_some(Table { node: *self, entries, misspelt: !unknown.is_empty() })

@@ -114,6 +114,7 @@ fn admin(node: Node<'_>) -> Option<Admin> {
     let table = node.table(fields::ADMIN)?;
     let token = |text: &str| match text {
         "" => Err("the token is empty: give a long random one, or leave `token` out"),
+        _ if text.starts_with('$') => Err("to take the token from a variable, write it with braces: \"${NAME}\""),
         _ if !text.bytes().all(|byte| byte.is_ascii_graphic()) => Err("a token is printable ASCII with no spaces"),
         _ => Ok(text.to_owned()),
     };
@@ -168,7 +169,11 @@ pub(super) fn log(node: Node<'_>) -> Option<Log> {
             "stdout" | "true" | "-" => Some(AccessLog::Stdout),
             "false" | "off" | "none" | "" => None,
             "stderr" => Some(AccessLog::File("/dev/stderr".into())),
-            _ => node.path().map(AccessLog::File),
+            _ => {
+                let path = node.path()?;
+                let has_folder = path.parent().is_none_or(|folder| folder.as_os_str().is_empty() || folder.is_dir());
+                node.require(has_folder, "the folder for this log does not exist").map(|()| AccessLog::File(path))
+            }
         }),
     })
 }

@@ -48,18 +48,12 @@ pub(super) struct Source {
 impl Source {
     /// Parses `origin` and gives its top table to `read`, whose result counts if it finds no mistake.
     pub fn read<T>(origin: &Origin, read: impl FnOnce(&Table<'_>) -> T) -> (Result<T, ConfigError>, Stamps) {
-        let folder = origin.path().and_then(Path::parent).unwrap_or(Path::new("")).into();
-        let source = Self { folder, stamps: RefCell::default(), mistakes: RefCell::default() };
-        let text = match origin {
-            Origin::File(path) => source.text_of(path),
-            Origin::Text(text) => Ok(text.clone()),
-        };
-        let result = text.map_err(ConfigError::unreadable).and_then(|text| {
-            let value = match DeTable::parse(&text).map(|table| Spanned::new(0..0, DeValue::Table(table.into_inner())))
-            {
-                Ok(document) => Node::root(&source, &document).table(fields::FILE).map(|file| read(&file)),
+        let source = Self::new(origin);
+        let result = source.text(origin).and_then(|text| {
+            let value = match DeTable::parse(&text) {
+                Ok(table) => source.visit(table, read),
                 Err(error) => {
-                    source.reject(error.span().unwrap_or_default(), error.message().into());
+                    source.reject(error.span().unwrap_or_default(), with_fix(error.message()));
                     None
                 }
             };
@@ -67,6 +61,32 @@ impl Source {
             value.filter(|_| mistakes.is_empty()).ok_or_else(|| ConfigError::new(origin.path(), &text, mistakes))
         });
         (result, source.stamps.take())
+    }
+
+    /// Gives `read` whatever can be made of `origin`, mistakes and all.
+    pub fn skim<T>(origin: &Origin, read: impl FnOnce(&Table<'_>) -> T) -> Result<T, ConfigError> {
+        let source = Self::new(origin);
+        let text = source.text(origin)?;
+        source
+            .visit(DeTable::parse_recoverable(&text).0, read)
+            .ok_or_else(|| ConfigError::unreadable("the file is not TOML".into()))
+    }
+
+    fn new(origin: &Origin) -> Self {
+        let folder = origin.path().and_then(Path::parent).unwrap_or(Path::new("")).into();
+        Self { folder, stamps: RefCell::default(), mistakes: RefCell::default() }
+    }
+
+    fn text(&self, origin: &Origin) -> Result<String, ConfigError> {
+        match origin {
+            Origin::File(path) => self.text_of(path).map_err(ConfigError::unreadable),
+            Origin::Text(text) => Ok(text.clone()),
+        }
+    }
+
+    fn visit<T>(&self, table: Spanned<DeTable<'_>>, read: impl FnOnce(&Table<'_>) -> T) -> Option<T> {
+        let document = Spanned::new(0..0, DeValue::Table(table.into_inner()));
+        Node::root(self, &document).table(fields::FILE).map(|file| read(&file))
     }
 
     pub fn reject(&self, span: Range<usize>, message: String) {
@@ -95,6 +115,16 @@ impl Source {
             format!("cannot read {}: {cause}", path.display())
         })?;
         Ok(text.trim_start_matches('\u{feff}').into())
+    }
+}
+
+/// The parser's message, and what to do where it does not say.
+fn with_fix(message: &str) -> String {
+    match message {
+        "duplicate key" => {
+            "this is given twice: keep one. With an [upstream] table, the URL goes in it as `url`".into()
+        }
+        _ => message.into(),
     }
 }
 

@@ -37,6 +37,8 @@ fn a_setting_that_makes_no_sense_says_why() {
         ("limit = '1/s'; match.path = '/a,/b'", "a list"),
         ("limit = '1/s'; match.host = 'a.test,b.test'", "a host is"),
         ("limit = '1/s'; key = 'query:user,ip'", "not a key"),
+        ("limit = '1/s'; match.path = 'api'", "starts with `/`"),
+        ("limit = '1/s'; path = '/api'", "belongs in a rule's `match"),
         ("concurrency = 2; burst = 3", "no budget"),
         ("deny = true; key = 'ip'", "counts nothing"),
         ("app_time = '10/min'", "not a span"),
@@ -66,6 +68,9 @@ fn a_file_that_cannot_serve_says_what_it_lacks() {
         (format!("upstream = 'app:99999'{rule}"), "a port is"),
         (format!("upstream = {{ url = 'app:80', queue = 5 }}{rule}"), "only with `concurrency`"),
         (format!("upstream = 'app:80'\nadmin.token = ''{rule}"), "token is empty"),
+        (format!("upstream = 'app:80'\nadmin.token = '$TOKEN'{rule}"), "with braces"),
+        (format!("upstream = 'app:80'\n[upstream]{rule}"), "as `url`"),
+        (format!("upstream = 'app:80'\nlog.access = '/no/such/folder/log'{rule}"), "does not exist"),
         (format!("upstream = 'app:80'\nroute.b.upstream = 'b:80'{rule}"), "give it its own"),
         ("upstream = 'app:80'\n[[rule]]\nlimit = '1/s'".into(), "single brackets"),
     ] {
@@ -130,8 +135,9 @@ fn files_saved_on_windows_read_the_same() {
 
 #[test]
 fn a_key_that_clients_invent_or_share_draws_a_warning_unless_an_address_rule_covers_it() {
-    let count = |rule| warnings(&with_rule(rule).unwrap().policy.rules).len();
+    let count = |rule| warnings(&with_rule(rule).unwrap().policy).len();
     assert_eq!(count("limit = '1/s'; key = 'bearer'"), 1);
+    assert_eq!(count("limit = '1/s'; [client]; trusted_proxies = '0.0.0.0/0'"), 1);
     assert_eq!(count("limit = '1/s'; key = 'global'; [rule.b]; limit = '1/s'; match.path = '/x'"), 1);
     assert_eq!(
         count("limit = '1/s'; key = 'bearer'; match.path = '/x/y'; [rule.b]; limit = '1/s'; match.path = '/x'"),

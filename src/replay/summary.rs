@@ -295,8 +295,8 @@ impl Tally {
             (
                 self.coarse * 2 > self.decided && !fine.is_empty(),
                 format!(
-                    "Times are whole seconds, so each second's requests are replayed at once. Rules finer than a second refuse and \
-                 hold more here than they would: {}.",
+                    "Times are whole seconds, so each second's requests are replayed at once. Rules finer than a second can refuse and \
+                 hold more or less here than they would: {}.",
                     fine.join(", ")
                 ),
             ),

@@ -138,7 +138,9 @@ impl FromStr for PathPattern {
             );
         } else if body.contains(['{', '|']) || ["/:", ",/", ", "].iter().any(|sign| body.contains(sign)) {
             return Err("write `*` for a segment that varies, and several paths as a list: [\"/a\", \"/b\"]".into());
-        } else if body.is_empty() || (!rooted && body.contains('/') && !body.starts_with("**/")) {
+        } else if body.is_empty()
+            || (!rooted && (body.contains('/') || !body.contains(['*', '.'])) && !body.starts_with("**/"))
+        {
             return Err(
                 "a path starts with `/`; only a pattern for the last segment, such as \"*.css\", does not".into()
             );

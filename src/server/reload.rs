@@ -1,12 +1,12 @@
 //! Swapping in a new configuration.
 
 use std::{
-    sync::atomic::Ordering::Relaxed,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use crate::{
-    config::{Config, Listen, Origin, Rule, Stamps, warnings},
+    config::{Config, Listen, Origin, Policy, Rule, Stamps, warnings},
     log,
     proxy::{Hub, Site},
 };
@@ -53,25 +53,22 @@ impl Reloader {
         hub.reload_ok.store(site.is_ok(), Relaxed);
         match site {
             Ok(site) => {
-                let (rules, settings) = (site.config.policy.rules.clone(), site.config.log.clone());
-                hub.site.store(site.into());
-                log::configure(&settings);
-                report(&old.config.policy.rules, &rules);
+                let site = Arc::new(site);
+                hub.site.store(site.clone());
+                log::configure(&site.config.log);
+                report(&old.config.policy, &site.config.policy);
             }
             Err(error) => tracing::error!("the new configuration is not used, and the old one stays:\n{error}"),
         }
     }
 
     fn keep_what_needs_a_restart(&self, mut config: Config) -> Config {
-        let fixed = |config: &Config| {
-            let (tls, admin) = (
-                config.tls.as_ref().map(|tls| tls.listen.clone()),
-                config.ports.admin.as_ref().map(|admin| admin.listen),
-            );
-            (config.ports.listen.clone(), tls, admin)
-        };
+        let tls = |config: &Config| config.tls.as_ref().map(|tls| tls.listen.clone());
+        let admin = |config: &Config| config.ports.admin.as_ref().map(|admin| admin.listen);
         for (changed, what) in [
-            (fixed(&config) != fixed(&self.first), "a listener"),
+            (config.ports.listen != self.first.ports.listen, "`listen`"),
+            (tls(&config) != tls(&self.first), "the TLS port"),
+            (admin(&config) != admin(&self.first), "the admin port"),
             (config.threads != self.first.threads, "`threads`"),
             (
                 config.policy.store.location != self.first.policy.store.location,
@@ -90,7 +87,8 @@ impl Reloader {
     }
 }
 
-fn report(old: &[Rule], new: &[Rule]) {
+fn report(before: &Policy, after: &Policy) {
+    let (old, new) = (&before.rules, &after.rules);
     let namesake = |rules: &'_ [Rule], rule: &Rule| rules.iter().position(|other| other.name == rule.name);
     for rule in new {
         match namesake(old, rule) {
@@ -104,7 +102,7 @@ fn report(old: &[Rule], new: &[Rule]) {
     old.iter()
         .filter(|rule| namesake(new, rule).is_none())
         .for_each(|rule| tracing::info!("rule {} removed", rule.name));
-    let known = warnings(old);
-    warnings(new).iter().filter(|warning| !known.contains(warning)).for_each(|warning| tracing::warn!("{warning}"));
+    let known = warnings(before);
+    warnings(after).iter().filter(|warning| !known.contains(warning)).for_each(|warning| tracing::warn!("{warning}"));
     tracing::info!("reloaded");
 }

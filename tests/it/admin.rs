@@ -163,3 +163,24 @@ fn a_clients_text_stays_text_and_its_key_stays_out_of_every_log() {
         eventually("the log is reopened", || read("access.log").contains("/after"));
     }
 }
+
+#[test]
+fn commands_find_the_proxy_though_its_file_has_gone_bad() {
+    let config =
+        format!("upstream = 'app:80'; {RULES}; admin = {{ listen = '{}', token = '${{SECRET}}' }}", local(free_port()));
+    let folder = folder_with(&config);
+    let proxy = Proxy::launch(penstock(folder.path()).env("SECRET", "t"), folder);
+    fs::write(proxy.path("penstock.toml"), whole(&format!("{config}; x = 3/min"))).unwrap();
+    proxy.process.wait_for("the old one stays");
+    run(penstock(proxy.folder.path()).arg("health"));
+    assert!(run(penstock(proxy.folder.path()).arg("status").env("SECRET", "t")).contains("reload was rejected"));
+}
+
+#[test]
+fn unban_says_when_a_range_still_covers_the_address() {
+    let proxy = Proxy::start(&format!("upstream = 'app:80'; {ADMIN}; {RULES}"));
+    for address in ["192.0.2.1", "192.0.2.0/24"] {
+        proxy.api("ban", &format!(r#"{{"address": "{address}", "for": "1h"}}"#));
+    }
+    assert!(proxy.api("unban", r#"{"address": "192.0.2.1"}"#).text().contains("still banned as part of 192.0.2.0/24"));
+}

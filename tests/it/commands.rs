@@ -126,3 +126,11 @@ fn completions_name_the_commands() {
         assert!(run(penstock(&std::env::temp_dir()).args(["completions", shell])).contains("inspect"));
     }
 }
+
+#[test]
+fn a_flag_that_would_be_ignored_is_an_error() {
+    for line in ["demo --once --limit 1/s", "--listen :1 demo --once", "suggest log --key global"] {
+        let output = penstock(&std::env::temp_dir()).args(line.split(' ')).output().unwrap();
+        assert!(output.status.code() == Some(2) && both_outputs(&output).contains("does not use --"), "{line}");
+    }
+}

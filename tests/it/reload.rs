@@ -56,7 +56,7 @@ fn a_new_upstream_takes_over_while_places_carry_on_and_listeners_wait_for_a_rest
     wire.send("GET /?gate");
     old.wait_for_running(1);
     proxy.reload(&format!("listen = '{}'; upstream = '{}'; rule.a.concurrency = 1", local(free_port()), new.address));
-    assert!(proxy.process.output().contains("a listener needs a restart"));
+    assert!(proxy.process.output().contains("`listen` needs a restart"));
     assert_eq!(proxy.status("GET /"), 429);
     old.open_gate();
     assert_eq!([wire.read().status(), wire.ask("GET /").status()], [200; 2]);

@@ -151,7 +151,9 @@ fn tls_and_a_user_work_and_the_password_is_never_shown() {
         certificate.file("pem"),
         certificate.file("key")
     );
-    let redis = Redis::on(free_port(), &format!("{tls}; user limiter on >hunter/2@ ~* +@all"));
+    let manual = std::fs::read_to_string(source("docs/several-nodes.md")).unwrap();
+    let rights = manual.split_once(">PASSWORD ").unwrap().1.lines().next().unwrap();
+    let redis = Redis::on(free_port(), &format!("{tls}; user limiter on >hunter/2@ {rights}"));
     for (password, status) in [("hunter/2@", 200), ("hunter3", 503)] {
         let store = format!(
             "store = {{ redis = 'rediss://limiter:{password}@localhost:{port}/3', timeout = '20s', on_error = 'refuse' }}"

@@ -3,7 +3,7 @@
 /** @typedef {'allowed' | 'held' | 'refused' | 'would_refuse'} Outcome */
 /** @typedef {{key: string, fingerprint: string, refused: number, seconds_ago: number, banned_for: number}} RefusedKey */
 /** @typedef {{name: string, description: string, most_refused: RefusedKey[]} & Record<Outcome, number>} Rule */
-/** @typedef {{version: string, connections: number, held: number, store: string, rules: Rule[], bans: {address: string, seconds: number}[]}} Status */
+/** @typedef {{version: string, connections: number, held: number, store: string, last_reload_successful: boolean, rules: Rule[], bans: {address: string, seconds: number}[]}} Status */
 /** @typedef {{rule: string, fingerprint: string, limit: number, remaining: number, unit: string, more_in: number, banned_for: number}} Balance */
 /** @typedef {{id: string, cells: string[], actions: Record<string, () => Promise<string>>}} Row */
 
@@ -154,6 +154,7 @@ function showRule(rule) {
 function showStatus(status) {
   const store = status.store === 'redis-down' ? 'Redis is down' : `counts in ${status.store}`;
   byId('summary').textContent = `${status.version} · ${status.connections} connections · ${status.held} held · ${store}`;
+  if (!status.last_reload_successful) byId('summary').append(' · the last reload was rejected');
   charts.forEach((chart, name) => {
     if (status.rules.some((rule) => rule.name === name)) return;
     chart.card.remove();
