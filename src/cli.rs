@@ -49,7 +49,7 @@ enum Command {
     /// Try the rules on an access log
     Replay(replay::Args),
     /// Propose a file from an access log
-    Suggest(suggest::Args),
+    Suggest(replay::Args),
     #[command(flatten)]
     Admin(admin::Command),
     /// Print the file's JSON Schema

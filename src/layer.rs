@@ -35,14 +35,16 @@ pub struct RateLimitLayer {
     peer_address: fn(&Extensions) -> Option<IpAddr>,
 }
 
+/// The housekeeping thread has weak references to the fields, and none to this. So the last save
+/// is made by whoever drops the last layer, and cannot be outrun by the end of the process.
 struct Engine {
-    limiter: Limiter,
-    keeper: Mutex<Keeper>,
+    limiter: Arc<Limiter>,
+    keeper: Arc<Mutex<Keeper>>,
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.keeper.get_mut().save(&self.limiter);
+        std::mem::take(&mut *self.keeper.lock()).save(&self.limiter);
     }
 }
 
@@ -83,10 +85,15 @@ impl RateLimitLayer {
             }
             _ => Keeper::default(),
         };
-        let engine = Arc::new(Engine { limiter, keeper: keeper.into() });
-        let weak = Arc::downgrade(&engine);
+        let engine = Arc::new(Engine { limiter: limiter.into(), keeper: Arc::new(keeper.into()) });
+        let (limiter, keeper) = (Arc::downgrade(&engine.limiter), Arc::downgrade(&engine.keeper));
         thread::spawn(move || {
-            while weak.upgrade().map(|engine| engine.keeper.lock().tick(&engine.limiter)).is_some() {
+            while keeper
+                .upgrade()
+                .zip(limiter.upgrade())
+                .map(|(keeper, limiter)| keeper.lock().tick(&limiter))
+                .is_some()
+            {
                 thread::sleep(Keeper::TICK);
             }
         });
@@ -113,7 +120,7 @@ impl<S> Layer<S> for RateLimitLayer {
     type Service = RateLimit<S>;
 
     fn layer(&self, inner: S) -> RateLimit<S> {
-        RateLimit { inner, layer: self.clone() }
+        RateLimit { inner, layer: self.clone().into() }
     }
 }
 
@@ -121,7 +128,8 @@ impl<S> Layer<S> for RateLimitLayer {
 #[derive(Clone)]
 pub struct RateLimit<S> {
     inner: S,
-    layer: RateLimitLayer,
+    /// Each request clones this, so services that are made apart share no count of references.
+    layer: Arc<RateLimitLayer>,
 }
 
 impl<S, In, Out> Service<Request<In>> for RateLimit<S>

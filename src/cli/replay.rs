@@ -18,9 +18,9 @@ const BAR: u64 = 40;
 pub struct Args {
     /// Access logs, plain or gzipped, in any order; - is standard input
     #[arg(value_name = "LOG", required = true)]
-    logs: Vec<PathBuf>,
+    pub(super) logs: Vec<PathBuf>,
     #[command(flatten)]
-    report: Report,
+    pub(super) report: Report,
 }
 
 pub fn run(settings: &Settings, args: &Args) -> anyhow::Result<String> {

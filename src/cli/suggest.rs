@@ -1,28 +1,19 @@
 //! `penstock suggest`: it surveys a log, writes rules, and replays the log through them.
 
-use std::{fmt::Write, io, path::PathBuf};
+use std::{fmt::Write, io};
 
 use serde_json::json;
 
 use super::{
-    Report, Settings,
-    replay::with_progress,
+    Settings,
+    replay::{Args, with_progress},
     settings::{quoted, quoted_list},
 };
 use crate::{
     ConfigError,
     config::{Config, Origin},
-    replay::{Advice, Summary, replay, survey},
+    replay::{Advice, Summary, open_log, replay, survey},
 };
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// Access logs, plain or gzipped, in any order; - is standard input
-    #[arg(value_name = "LOG", required = true)]
-    logs: Vec<PathBuf>,
-    #[command(flatten)]
-    report: Report,
-}
 
 pub fn run(settings: &Settings, args: &Args) -> anyhow::Result<String> {
     // The logs are read twice, which a pipe does not allow.
@@ -32,7 +23,7 @@ pub fn run(settings: &Settings, args: &Args) -> anyhow::Result<String> {
         .filter(|log| log.as_os_str() == "-" || log.metadata().is_ok_and(|log| !log.is_file() && !log.is_dir()))
     {
         let mut copy = tempfile::NamedTempFile::new()?;
-        io::copy(&mut crate::replay::open_log(log)?, &mut copy)?;
+        io::copy(&mut open_log(log)?, &mut copy)?;
         *log = copy.path().into();
         copies.push(copy);
     }

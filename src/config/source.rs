@@ -53,7 +53,8 @@ impl Source {
             let value = match DeTable::parse(&text) {
                 Ok(table) => source.visit(table, read),
                 Err(error) => {
-                    source.reject(error.span().unwrap_or_default(), with_fix(error.message()));
+                    let span = error.span().unwrap_or_default();
+                    source.reject(span.clone(), with_fix(error.message(), text.get(span.start..).unwrap_or_default()));
                     None
                 }
             };
@@ -118,11 +119,14 @@ impl Source {
     }
 }
 
-/// The parser's message, and what to do where it does not say.
-fn with_fix(message: &str) -> String {
-    match message {
-        "duplicate key" => {
+/// The parser's message, and what to do where it does not say. `rest` is the text from the fault on.
+fn with_fix(message: &str, rest: &str) -> String {
+    match rest.chars().next() {
+        _ if message == "duplicate key" => {
             "this is given twice: keep one. With an [upstream] table, the URL goes in it as `url`".into()
+        }
+        Some(odd @ ('\u{a0}' | '“' | '”' | '‘' | '’')) => {
+            format!("this is {}, as a word processor writes it: type a plain space or quote", odd.escape_unicode())
         }
         _ => message.into(),
     }

@@ -39,6 +39,8 @@ fn a_setting_that_makes_no_sense_says_why() {
         ("limit = '1/s'; key = 'query:user,ip'", "not a key"),
         ("limit = '1/s'; match.path = 'api'", "starts with `/`"),
         ("limit = '1/s'; path = '/api'", "belongs in a rule's `match"),
+        ("limit\u{a0}= '1/s'", "plain space"),
+        ("limit = “1/s”", "plain space or quote"),
         ("concurrency = 2; burst = 3", "no budget"),
         ("deny = true; key = 'ip'", "counts nothing"),
         ("app_time = '10/min'", "not a span"),

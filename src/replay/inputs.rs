@@ -144,7 +144,7 @@ impl Log {
             return Ok(());
         };
         Err(io::Error::other(format!(
-            "no line of {} is a request. Its first line is:\n  {first}\nKnown formats, in UTF-8, plain or gzipped: common and \
+            "no line of {} is a request. Its first line is:\n  {first}\nKnown formats, in UTF-8 with LF or CRLF, plain or gzipped: common and \
              combined (nginx, Apache, Traefik), and the JSON lines of Caddy, Traefik and Penstock",
             self.path.display()
         )))

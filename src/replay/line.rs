@@ -121,6 +121,10 @@ impl LineReader {
     /// `None` if the line holds no request.
     pub fn read(&mut self, text: &[u8]) -> Option<Line> {
         let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii();
+        // Many lines that end in a carriage return alone must not pass for one.
+        if memchr::memchr(b'\r', text).is_some() {
+            return None;
+        }
         let line = if text.starts_with(b"{") { json::read(text) } else { combined::read(text, &mut self.0) }?;
         let longest = line.duration.max(line.left_after).unwrap_or(0).max(line.sending);
         (line.time < LATEST && longest < LONGEST).then_some(line)

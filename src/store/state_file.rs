@@ -26,7 +26,14 @@ pub struct StateError {
 pub struct StateFile {
     path: PathBuf,
     /// A file beside it, because saving replaces the state file itself.
-    _lock: File,
+    lock: File,
+}
+
+/// Closing alone would leave the lock with a child that another thread is just forking.
+impl Drop for StateFile {
+    fn drop(&mut self) {
+        let _ = self.lock.unlock();
+    }
 }
 
 impl StateFile {
@@ -54,7 +61,7 @@ impl StateFile {
             let trial = beside(path, "new");
             create_private(&trial).and_then(|_| fs::remove_file(trial))?;
             restore(path, store, now)?;
-            Ok(Self { path: path.into(), _lock: lock })
+            Ok(Self { path: path.into(), lock })
         };
         open().map_err(|cause| StateError { path: path.into(), cause })
     }

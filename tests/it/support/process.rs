@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    net::{SocketAddr, TcpListener, TcpStream},
+    net::{SocketAddr, TcpStream},
     path::Path,
     process::{Child, Command, ExitStatus, Output, Stdio},
     sync::atomic::{AtomicU32, Ordering::SeqCst},
@@ -19,7 +19,12 @@ use super::eventually;
 pub fn free_port() -> u16 {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
     let next = || 20_000 + ((std::process::id() * 500 + TAKEN.fetch_add(1, SeqCst)) % 12_000) as u16;
-    std::iter::repeat_with(next).find(|&port| TcpListener::bind(("0.0.0.0", port)).is_ok()).unwrap()
+    // It binds and does not listen: a child that is being forked would keep a listener open for a moment.
+    let is_free = |&port: &u16| {
+        let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+        socket.set_reuse_address(true).and_then(|()| socket.bind(&local(port).into())).is_ok()
+    };
+    std::iter::repeat_with(next).find(is_free).unwrap()
 }
 
 /// Traefik, kept from calling home.
