@@ -24,7 +24,7 @@ use tokio::sync::watch;
 pub use answer::{Answer, go_duration, own_answer};
 pub use claim::{Application, BadKey, Claim, Claims};
 pub use decide::{Cause, Decision, Refused, Verdict};
-pub use fair::{FairQueue, Place};
+pub use fair::{FairQueue, Place, Unfinished};
 pub use flight::Line;
 pub use keeper::Keeper;
 pub use seats::Seat;

@@ -54,7 +54,7 @@ pub fn fair_queue(lab: &Lab) {
             started.elapsed().as_secs_f64()
         };
         let (unloaded, started, served) =
-            (median((0..5).map(|_| timed(2)).collect()), Instant::now(), AtomicU64::new(0));
+            (median((0..5).map(|_| timed(3)).collect()), Instant::now(), AtomicU64::new(0));
         let slowest = at_once(201, |index| {
             let (mut wire, mut slowest) = (connect_from(10 + index as u8 / 10, local(subject.port)), 0.0_f64);
             while started.elapsed() < LENGTH {

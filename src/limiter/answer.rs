@@ -68,7 +68,8 @@ pub fn own_answer(status: StatusCode, detail: Option<&str>, request: &HeaderMap,
 fn with_body(status: StatusCode, content_type: HeaderValue, body: Bytes) -> Answer {
     let mut answer = Response::new(body);
     *answer.status_mut() = status;
-    *answer.headers_mut() = HeaderMap::with_capacity(6);
+    // Hyper parses the next request into this map, so it has room for a browser's headers too.
+    *answer.headers_mut() = HeaderMap::with_capacity(12);
     answer.headers_mut().insert(header::CONTENT_TYPE, content_type);
     answer.headers_mut().insert(header::CACHE_CONTROL, const { HeaderValue::from_static("no-store") });
     answer

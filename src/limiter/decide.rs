@@ -1,6 +1,6 @@
 //! One decision across all of a request's claims.
 
-use std::sync::Arc;
+use std::{cmp::Reverse, sync::Arc};
 
 use smallvec::SmallVec;
 
@@ -18,6 +18,9 @@ use crate::{
 
 /// The wait that is given where it depends on unanswered requests, and so cannot be known.
 pub(super) const HINT: Micros = SECOND;
+
+/// The wait under a `deny` rule.
+const NEVER: Micros = Micros::MAX;
 
 pub struct Decision {
     pub verdict: Verdict,
@@ -102,7 +105,7 @@ impl Pending {
             Self { ruling: Ruling::PASS, max_wait: 0, mode: None, share: None, vacancy: None, full_wait: 0 };
         let (rule, flight) = (&claim.enforcer.rule, &claim.enforcer.flight);
         match &rule.kind {
-            Kind::Deny => pending.ruling = Ruling { standing: Standing::Banned, wait: Micros::MAX, first: false },
+            Kind::Deny => pending.ruling = Ruling { standing: Standing::Banned, wait: NEVER, first: false },
             &Kind::Places { count, max_wait } => match flight.take(claim.key, 1, count) {
                 Some((share, _)) => pending.share = Some(share),
                 None if max_wait > 0 => (pending.ruling.standing, pending.max_wait) = (Standing::Blocked, max_wait),
@@ -199,14 +202,14 @@ impl Limiter {
 
         let hold = all_enforced().map(|index| rulings[index].wait).max().unwrap_or(0);
         let wait = all_enforced().map(|index| pending[index].full_wait).fold(hold, Micros::max);
-        let obstacle = all_enforced().filter(|&index| !terms.admits(rulings[index].standing));
-        let obstacle = obstacle.max_by_key(|&index| {
-            (rulings[index].standing != Standing::Blocked, rulings[index].wait, Micros::MAX - pending[index].max_wait)
-        });
-        let refused =
-            |cause, at_least: Micros| Refused { cause, wait: (wait < Micros::MAX).then(|| wait.max(at_least)) };
+        // A refusal before a wait; then the longest refusal, or the wait that ends soonest.
+        let severity = |&index: &usize| {
+            (rulings[index].standing != Standing::Blocked, rulings[index].wait, Reverse(pending[index].max_wait))
+        };
+        let obstacle = all_enforced().filter(|&index| !terms.admits(rulings[index].standing)).max_by_key(severity);
+        let refused = |cause, at_least: Micros| Refused { cause, wait: (wait < NEVER).then(|| wait.max(at_least)) };
         let verdict = match (ban, obstacle) {
-            (Some(span), _) if wait < Micros::MAX => Verdict::Refuse(refused(Cause::Ban, span)),
+            (Some(span), _) if wait < NEVER => Verdict::Refuse(refused(Cause::Ban, span)),
             (_, Some(index)) if rulings[index].standing == Standing::Blocked => Verdict::Wait {
                 line: claims[index].enforcer.flight.line(claims[index].key),
                 max_wait: pending[index].max_wait,

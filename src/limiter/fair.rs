@@ -32,8 +32,8 @@ struct State {
     room: usize,
     /// In order of arrival.
     waiting: Vec<Waiter>,
-    /// When each request that has a place got it.
-    running: HashMap<u64, Micros>,
+    /// When each request that has a place got it, and whether its body is still arriving.
+    running: HashMap<u64, (Micros, bool)>,
     accounts: HashMap<IpNet, Account>,
     decayed_at: Micros,
     last_id: u64,
@@ -73,6 +73,27 @@ impl Place {
     /// Waits for the place. False if the request was pushed out of a full queue.
     pub async fn granted(&mut self) -> bool {
         (&mut self.granted).await.is_ok()
+    }
+
+    /// What the request's body keeps until all of it has arrived.
+    pub fn unfinished(&self) -> Unfinished {
+        Unfinished { queue: self.queue.clone(), request: self.request }
+    }
+}
+
+/// Once this is dropped, its place no longer counts among its client's uploads.
+pub struct Unfinished {
+    queue: Arc<FairQueue>,
+    request: Request,
+}
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        let mut state = self.queue.state.lock();
+        if state.running.get_mut(&self.request.id).is_some_and(|(_, upload)| std::mem::take(upload)) {
+            state.accounts.entry(self.request.client).or_default().uploads -= 1;
+            state.fill(self.queue.clock.now());
+        }
     }
 }
 
@@ -145,7 +166,7 @@ impl State {
             let account = self.accounts.entry(request.client).or_default();
             account.running += 1;
             account.uploads += usize::from(request.upload);
-            self.running.insert(request.id, now);
+            self.running.insert(request.id, (now, request.upload));
             // A request that has gone frees the place as its `Place` is dropped.
             let _ = grant.send(());
         }
@@ -159,10 +180,10 @@ impl State {
     }
 
     fn leave(&mut self, request: Request, now: Micros) {
-        if let Some(since) = self.running.remove(&request.id) {
+        if let Some((since, upload)) = self.running.remove(&request.id) {
             let account = self.accounts.entry(request.client).or_default();
             account.running -= 1;
-            account.uploads -= usize::from(request.upload);
+            account.uploads -= usize::from(upload);
             account.used += now.saturating_sub(since) as f64;
             self.fill(now);
         } else if let Ok(index) = self.waiting.binary_search_by_key(&request.id, |waiter| waiter.request.id) {
@@ -253,12 +274,14 @@ mod tests {
     }
 
     #[test]
-    fn one_clients_uploads_hold_half_of_the_places() {
+    fn one_clients_unfinished_uploads_hold_half_of_the_places() {
         let queue = queue(4, 10);
         let mut places = [1, 1, 1, 2].map(|number| queue.enter(client(number), true));
         assert_eq!(
             places.each_mut().map(|place| place.granted().now_or_never()),
             [Some(true), Some(true), None, Some(true)]
         );
+        drop(places[0].unfinished());
+        assert_eq!(places[2].granted().now_or_never(), Some(true));
     }
 }

@@ -77,6 +77,9 @@ impl Backend {
         let whole = upload.read_ahead().await?;
         let entered = shared.clock.now();
         let mut place = self.queue.enter(client.network, !whole);
+        if !whole {
+            upload.keep(place.unfinished());
+        }
         let granted = shared.within(entered + self.route.upstream.max_wait, place.granted()).await;
         self.stats.queue_wait.observe(shared.clock.now() - entered);
         if granted == Some(true) { Ok(place) } else { Err(Fault::Busy) }

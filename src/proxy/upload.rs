@@ -20,6 +20,7 @@ use super::{
     connection::{Busy, Connection},
     fault::Fault,
 };
+use crate::limiter::Unfinished;
 
 /// How much is read before the request has anywhere to go.
 const AHEAD: u64 = 64 * 1024;
@@ -43,6 +44,7 @@ struct Stream {
     silence: Option<Pin<Box<Sleep>>>,
     progress: Rc<Progress>,
     busy: Busy,
+    unfinished: Option<Unfinished>,
 }
 
 /// What the sender of a request knows of its body, which hyper has taken.
@@ -80,6 +82,7 @@ impl Upload {
                 silence: None,
                 progress: Rc::new(Progress { handed_over: Some(Instant::now()).into(), fault: None.into() }),
                 busy: connection.busy(),
+                unfinished: None,
             })
         }))
     }
@@ -88,6 +91,13 @@ impl Upload {
         let Some((stream, max_body)) = self.0.as_mut().zip(max_body) else { return Ok(()) };
         stream.allowed = max_body;
         if stream.body.size_hint().lower() > max_body { Err(Fault::BodyTooLarge) } else { Ok(()) }
+    }
+
+    /// Keeps `unfinished` until the last of the body has come from the client.
+    pub fn keep(&mut self, unfinished: Unfinished) {
+        if let Some(stream) = &mut self.0 {
+            stream.unfinished = Some(unfinished);
+        }
     }
 
     pub fn progress(&self) -> Option<Rc<Progress>> {
@@ -141,6 +151,7 @@ impl Stream {
         self.allowed = self.allowed.checked_sub(length as u64).ok_or(Fault::BodyTooLarge)?;
         self.ended = frame.is_none() || self.body.is_end_stream();
         self.busy.activity().unread.set(!self.ended);
+        self.unfinished.take_if(|_| self.ended);
         Poll::Ready(Ok(frame))
     }
 }

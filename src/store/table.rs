@@ -123,7 +123,8 @@ impl Table {
             }
             Meter::Bucket(_) => usize::from(bans) * record,
         };
-        buckets * (size_of::<(Key, Slot)>() + 1) + max_keys * boxed
+        // The allocator's size classes and spare blocks add about an eighth.
+        (buckets * (size_of::<(Key, Slot)>() + 1) + max_keys * boxed) * 9 / 8
     }
 
     /// Sets the bound, and the numbers of each tier. Gives a gauge for each, in order.

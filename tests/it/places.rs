@@ -104,3 +104,19 @@ fn a_slow_request_puts_its_client_in_debt() {
     assert_eq!(proxy.status("GET /?sleep=300"), 200);
     assert!(proxy.ask("GET /").number("retry-after") > 7000);
 }
+
+#[test]
+fn uploads_that_have_arrived_may_have_every_place() {
+    let app = App::start();
+    let proxy = Proxy::start(&format!(
+        "upstream = {{ url = '{}', concurrency = 4, max_wait = '50s' }}; {NO_LIMIT}",
+        app.address
+    ));
+    at_once(5, |index| match index {
+        0 => {
+            app.wait_for_running(4);
+            app.open_gate();
+        }
+        _ => assert_eq!(connect(proxy.address).post("POST /?gate", vec![0; 500_000]).status(), 200),
+    });
+}
