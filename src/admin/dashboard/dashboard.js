@@ -48,7 +48,7 @@ function setToken(token) {
   if (!token) field('token').focus();
 }
 
-/** @type {(path: string, body?: object) => Promise<any>} */
+/** @type {(path: string, body: object | undefined) => Promise<any>} */
 async function api(path, body) {
   const headers = { Authorization: `Bearer ${sessionStorage.getItem('token')}` };
   const response = await fetch(`api/${path}`, { method: body ? 'POST' : 'GET', headers, body: JSON.stringify(body) });
@@ -205,7 +205,7 @@ function showInspection({ rules, banned_for: bannedFor, exempt }) {
 /** @type {() => Promise<void>} */
 async function refresh() {
   if (!sessionStorage.getItem('token')) return;
-  showStatus(await api('status'));
+  showStatus(await api('status', undefined));
   if (inspected) showInspection(await api('inspect', { key: inspected }));
 }
 
