@@ -187,7 +187,7 @@ impl Lab {
     }
 }
 
-fn load(line: &str) -> String {
+pub fn load(line: &str) -> String {
     run(pinned(LOAD_CORE, &command(line)).args(BROWSER.iter().flat_map(|header| ["-H", header])))
 }
 

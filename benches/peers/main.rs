@@ -5,6 +5,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod instructions;
 mod lab;
 mod memory;
 mod others;
@@ -17,9 +18,10 @@ use lab::Lab;
 
 type Row = fn(&Lab);
 
-const ROWS: [(&str, Row); 18] = [
+const ROWS: [(&str, Row); 19] = [
     ("forwarded", requests::forwarded),
     ("refused", requests::refused),
+    ("instructions", instructions::per_request),
     ("latency", requests::latency),
     ("tls", requests::tls),
     ("http2", requests::http2),
