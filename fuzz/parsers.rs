@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use penstock::fuzz;
 
-static PROPERTY: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("PARSER").as_deref() {
+static PROPERTY: LazyLock<fn(&[u8]) -> bool> = LazyLock::new(|| match std::env::var("PARSER").as_deref() {
     Ok("rate") => fuzz::rate,
     Ok("path") => fuzz::path,
     Ok("forwarded") => fuzz::forwarded,
@@ -15,4 +15,6 @@ static PROPERTY: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("PAR
     _ => panic!("set PARSER to rate, path, forwarded, log_line or state"),
 });
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| PROPERTY(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    PROPERTY(input);
+});

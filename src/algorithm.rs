@@ -8,24 +8,15 @@ mod bucket;
 mod rate;
 #[cfg(test)]
 mod tests;
+mod time;
 mod window;
 
 use serde::{Deserialize, Serialize};
 
 pub use bucket::Bucket;
 pub use rate::{Rate, in_words, parse_span};
-pub use window::Window;
-
-/// A span of time, or a moment as the span since 1970, in microseconds.
-///
-/// That is the finest unit in which today's date is exact in a double, which is all Redis's Lua has.
-pub type Micros = u64;
-
-pub const MILLISECOND: Micros = 1_000;
-pub const SECOND: Micros = 1_000 * MILLISECOND;
-pub const MINUTE: Micros = 60 * SECOND;
-pub const HOUR: Micros = 60 * MINUTE;
-pub const DAY: Micros = 24 * HOUR;
+pub use time::{DAY, HOUR, MICROSECOND, MILLISECOND, MINUTE, SECOND, Span, Timestamp};
+pub use window::{Window, WindowEntry};
 
 /// The numbers of one limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,10 +29,10 @@ pub enum Meter {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     /// A bucket: the reading of its clock at which it is full again.
-    /// A window: when the newest entry of `log` was opened.
+    /// A window: when the newest entry of `log` was opened, in microseconds since 1970.
     pub mark: u64,
-    /// A window's entries, oldest first: the time of the last request in each, and their cost.
-    pub log: Vec<(Micros, u64)>,
+    /// A window's entries, oldest first.
+    pub log: Vec<WindowEntry>,
 }
 
 impl Meter {
@@ -54,7 +45,7 @@ impl Meter {
     }
 
     /// How long until `cost` fits. Zero if it does now.
-    pub fn wait(&self, usage: &Usage, now: Micros, cost: u64) -> Micros {
+    pub fn wait(&self, usage: &Usage, now: Timestamp, cost: u64) -> Span {
         match self {
             Self::Bucket(bucket) => bucket.wait(usage.mark, now, cost),
             Self::Window(window) => window.wait(usage, now, cost),
@@ -62,7 +53,7 @@ impl Meter {
     }
 
     /// Spends `cost`, which must fit now or, on a bucket, after a wait that the caller keeps.
-    pub fn charge(&self, usage: &mut Usage, now: Micros, cost: u64) {
+    pub fn charge(&self, usage: &mut Usage, now: Timestamp, cost: u64) {
         match self {
             Self::Bucket(bucket) => usage.mark = bucket.charge(usage.mark, now, cost),
             Self::Window(window) => window.charge(usage, now, cost),
@@ -70,7 +61,7 @@ impl Meter {
     }
 
     /// Spends `cost` after the fact, whether or not it fits, as far as the meter can go into debt.
-    pub fn settle(&self, usage: &mut Usage, now: Micros, cost: u64) {
+    pub fn settle(&self, usage: &mut Usage, now: Timestamp, cost: u64) {
         match self {
             Self::Bucket(bucket) => usage.mark = bucket.settle(usage.mark, now, cost),
             Self::Window(window) => window.charge(usage, now, cost.min(window.count)),
@@ -78,7 +69,7 @@ impl Meter {
     }
 
     /// Takes back a charge made at `charged`, as far as time has not already.
-    pub fn refund(&self, usage: &mut Usage, now: Micros, cost: u64, charged: Micros) {
+    pub fn refund(&self, usage: &mut Usage, now: Timestamp, cost: u64, charged: Timestamp) {
         match self {
             Self::Bucket(bucket) => usage.mark = bucket.refund(usage.mark, now, cost, charged),
             Self::Window(window) => window.refund(usage, now, cost, charged),
@@ -86,7 +77,7 @@ impl Meter {
     }
 
     /// What is spent and has not come back, rounded up. It exceeds the size in debt.
-    pub fn spent(&self, usage: &Usage, now: Micros) -> u64 {
+    pub fn spent(&self, usage: &Usage, now: Timestamp) -> u64 {
         match self {
             Self::Bucket(bucket) => bucket.level(usage.mark, now).div_ceil(bucket.unit),
             Self::Window(window) => window.spent(usage, now),
@@ -94,17 +85,17 @@ impl Meter {
     }
 
     /// What can be spent now.
-    pub fn remaining(&self, usage: &Usage, now: Micros) -> u64 {
+    pub fn remaining(&self, usage: &Usage, now: Timestamp) -> u64 {
         self.size().saturating_sub(self.spent(usage, now))
     }
 
     /// How long until the key is as good as fresh.
-    pub fn reset(&self, usage: &Usage, now: Micros) -> Micros {
+    pub fn reset(&self, usage: &Usage, now: Timestamp) -> Span {
         self.wait(usage, now, self.size())
     }
 
     /// Restates in this meter's numbers what was spent under `old`'s.
-    pub fn carry(&self, old: &Self, usage: &mut Usage, now: Micros) {
+    pub fn carry(&self, old: &Self, usage: &mut Usage, now: Timestamp) {
         match (old, self) {
             (Self::Bucket(old), Self::Bucket(new)) => usage.mark = new.carry(old.level(usage.mark, now), old.unit, now),
             (Self::Window(old), Self::Window(_)) => old.expire(usage, now),

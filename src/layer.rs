@@ -1,12 +1,12 @@
 //! The limiter as tower middleware.
 
 use std::{
+    io,
     net::{IpAddr, SocketAddr},
     path::Path,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
-    thread,
+    task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
@@ -14,15 +14,13 @@ use futures_util::future::BoxFuture;
 use http::{Extensions, Request, Response, StatusCode, request::Parts};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::{Either, Full};
-use parking_lot::Mutex;
 use tower_layer::Layer;
 use tower_service::Service;
 
 use crate::{
     ConfigError,
-    config::{Location, Origin},
-    limiter::{Answer, Keeper, Limiter, Reply, Ticket, Verdict, own_answer},
-    request::View,
+    config::{Location, Origin, Policy},
+    limiter::{Limiter, Maintenance, Reply, Ticket},
 };
 
 /// Applies Penstock's rules to a service. Clones share one set of counts.
@@ -31,21 +29,10 @@ use crate::{
 /// `file` or `redis`; a file is saved every five seconds, and when the last clone is dropped.
 #[derive(Clone)]
 pub struct RateLimitLayer {
-    engine: Arc<Engine>,
-    peer_address: fn(&Extensions) -> Option<IpAddr>,
-}
-
-/// The housekeeping thread has weak references to the fields, and none to this. So the last save
-/// is made by whoever drops the last layer, and cannot be outrun by the end of the process.
-struct Engine {
     limiter: Arc<Limiter>,
-    keeper: Arc<Mutex<Keeper>>,
-}
-
-impl Drop for Engine {
-    fn drop(&mut self) {
-        std::mem::take(&mut *self.keeper.lock()).save(&self.limiter);
-    }
+    /// Whoever drops the last clone waits for the last save, so the end of the process cannot outrun it.
+    _maintenance: Arc<Maintenance>,
+    peer_address: fn(&Extensions) -> Option<IpAddr>,
 }
 
 impl RateLimitLayer {
@@ -76,43 +63,32 @@ impl RateLimitLayer {
     }
 
     fn load(origin: &Origin) -> Result<Self, ConfigError> {
-        let policy = origin.load_policy()?;
-        let location = policy.store.location.clone();
-        let limiter = Limiter::new(policy).map_err(|error| ConfigError::unreadable(error.to_string()))?;
-        let keeper = match &location {
-            Location::File(path) => {
-                Keeper::with_file(&limiter, path).map_err(|error| ConfigError::unreadable(error.to_string()))?
-            }
-            _ => Keeper::default(),
-        };
-        let engine = Arc::new(Engine { limiter: limiter.into(), keeper: Arc::new(keeper.into()) });
-        let (limiter, keeper) = (Arc::downgrade(&engine.limiter), Arc::downgrade(&engine.keeper));
-        thread::spawn(move || {
-            while keeper
-                .upgrade()
-                .zip(limiter.upgrade())
-                .map(|(keeper, limiter)| keeper.lock().tick(&limiter))
-                .is_some()
-            {
-                thread::sleep(Keeper::TICK);
-            }
-        });
-        Ok(Self { engine, peer_address: |extensions| extensions.get::<SocketAddr>().map(SocketAddr::ip) })
+        Self::start(origin.load_policy()?).map_err(|error| ConfigError::unreadable(error.to_string()))
     }
 
-    async fn admit(&self, head: &Parts) -> Result<Ticket, Answer> {
-        let limiter = &self.engine.limiter;
-        let client = (self.peer_address)(&head.extensions).map(|peer| limiter.client.identify(peer, &head.headers));
-        let view = View::new(&head.method, &head.uri, &head.headers, client)
-            .map_err(|_| own_answer(StatusCode::URI_TOO_LONG, None, &head.headers, &limiter.refusal.cors))?;
-        let claims = limiter.claims(&view).map_err(|bad| bad.answer(&head.headers))?;
-        let decision = limiter.admit(client, &claims, |_| {}).await;
-        match decision.verdict {
-            Verdict::Pass { ticket, .. } => Ok(ticket),
-            Verdict::Refuse(refused) | Verdict::Wait { otherwise: refused, .. } => {
-                Err(limiter.refuse(&view, &claims, refused, decision.time))
-            }
-        }
+    fn start(policy: Policy) -> io::Result<Self> {
+        let location = policy.store.location.clone();
+        let limiter = Arc::new(Limiter::new(policy)?);
+        let file = match &location {
+            Location::File(path) => Some(limiter.open_state_file(path).map_err(io::Error::other)?),
+            _ => None,
+        };
+        let maintained = limiter.clone();
+        let maintenance = Maintenance::start(file, move || maintained.clone(), |_| {})?;
+        Ok(Self {
+            limiter,
+            _maintenance: maintenance.into(),
+            peer_address: |extensions| extensions.get::<SocketAddr>().map(SocketAddr::ip),
+        })
+    }
+
+    async fn admit(&self, head: &Parts) -> Result<Ticket, Response<Bytes>> {
+        let limiter = &self.limiter;
+        let client = (self.peer_address)(&head.extensions).map(|peer| limiter.identify(peer, &head.headers));
+        let Ok(facts) = limiter.facts(&head.method, &head.uri, &head.headers, client) else {
+            return Err(limiter.error_response(StatusCode::URI_TOO_LONG, None, &head.headers));
+        };
+        limiter.admit(&facts, |_| {}).await.map_err(|rejection| rejection.to_response())
     }
 }
 
@@ -154,20 +130,20 @@ where
             let (head, body) = request.into_parts();
             let mut ticket = match layer.admit(&head).await {
                 Ok(ticket) => ticket,
-                Err(answer) => {
-                    return Ok(answer
-                        .map(|body| ResponseBody { body: Either::Right(body.into()), _ticket: Ticket::default() }));
+                Err(response) => {
+                    return Ok(response.map(|body| ResponseBody { body: Either::Right(body.into()), ticket: None }));
                 }
             };
             std::future::poll_fn(|cx| inner.poll_ready(cx)).await?;
-            let (clock, follow) = (layer.engine.limiter.shared.clock, ticket.must_follow());
+            let clock = layer.limiter.clock();
+            let follow = ticket.must_follow();
             let work = async move {
-                ticket.depart(clock.now());
+                ticket.on_send(clock.now());
                 let mut response = inner.call(Request::from_parts(head, body)).await?;
-                let settled = ticket.settle(Reply::Answered(response.status(), response.headers()), clock.now());
+                let settled = ticket.on_reply(Reply::Answered(response.status(), response.headers()), clock.now());
                 settled.await;
-                ticket.amend(response.headers_mut(), clock.now());
-                Ok(response.map(|body| ResponseBody { body: Either::Left(body), _ticket: ticket }))
+                ticket.amend_response(response.headers_mut(), clock.now());
+                Ok(response.map(|body| ResponseBody { body: Either::Left(body), ticket: Some(ticket) }))
             };
             if !follow {
                 return work.await;
@@ -184,11 +160,11 @@ where
 }
 
 pin_project_lite::pin_project! {
-    /// The inner service's body, or a refusal's. It holds the request's places until it is dropped.
+    /// The inner service's body, or a refusal's. It holds the request's places until it ends or is dropped.
     pub struct ResponseBody<B> {
         #[pin]
         body: Either<B, Full<Bytes>>,
-        _ticket: Ticket,
+        ticket: Option<Ticket>,
     }
 }
 
@@ -197,7 +173,12 @@ impl<B: Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>
     type Error = Box<dyn std::error::Error + Send + Sync>;
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        self.project().body.poll_frame(cx)
+        let this = self.project();
+        let next = ready!(this.body.poll_frame(cx));
+        if let Some(ticket) = this.ticket {
+            ticket.on_frame(&next);
+        }
+        Poll::Ready(next)
     }
 
     fn is_end_stream(&self) -> bool {

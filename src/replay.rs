@@ -3,15 +3,16 @@
 mod combined;
 mod inputs;
 mod json;
-mod line;
+mod logged;
 mod needs;
+mod reader;
 mod run;
 mod summary;
 mod survey;
 
 pub use inputs::{Inputs, open_log};
 #[cfg(any(test, fuzzing))]
-pub use line::LineReader;
+pub use reader::LineReader;
 pub use run::replay;
 pub use summary::Summary;
 pub use survey::{Advice, survey};

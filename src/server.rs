@@ -1,10 +1,9 @@
-//! The running process: threads, signals, housekeeping and shutdown.
+//! The running process: threads, signals, reloads and shutdown.
 
-mod housekeeping;
 mod reload;
 mod workers;
 
-use std::{io, net::SocketAddr, num::NonZero, sync::Arc, thread, time::Duration};
+use std::{io, net::SocketAddr, num::NonZero, path::Path, sync::Arc, thread, time::Duration};
 
 use tokio::{
     runtime::{self, Runtime},
@@ -14,12 +13,12 @@ use tokio::{
 
 pub use reload::Reloader;
 
-use self::{housekeeping::Housekeeping, workers::Workers};
+use self::workers::Workers;
 use crate::{
     admin,
     config::{Config, Listen, Location, warnings},
-    limiter::{Keeper, Limiter},
-    proxy::{Census, Hub, Listener, Site},
+    limiter::{Maintenance, Wakeup},
+    proxy::{Generation, Listener, Shared},
     store::StateFile,
 };
 
@@ -30,9 +29,9 @@ pub struct Server {
     /// Where plain HTTP is served.
     pub address: SocketAddr,
     pub admin_address: Option<SocketAddr>,
-    hub: Arc<Hub>,
+    shared: Arc<Shared>,
     workers: Workers,
-    housekeeping: Housekeeping,
+    maintenance: Maintenance,
     /// For signals and the admin port, which so answer while every worker is busy.
     control: Runtime,
     signals: [Signal; 3],
@@ -55,17 +54,17 @@ impl Server {
         let (address, admin_address) = (listeners[0].address, admin.as_ref().map(|admin| admin.address));
 
         let threads = config.threads.unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get));
-        let site = Site::new(config, None, |config| Limiter::new(config.policy.clone()))?;
-        let keeper = keeper(&site, address.port())?;
-        let hub = Arc::new(Hub::new(site, Census::default()));
-        limit_connections(&hub, threads);
-        let workers = Workers::start(&hub, threads, &listeners)?;
-        announce(&hub, threads, admin_address, &listeners);
+        let generation = Generation::first(config)?;
+        let state_file = open_state_file(&generation, address.port())?;
+        let shared = Arc::new(Shared::new(generation));
+        limit_connections(&shared, threads);
+        let workers = Workers::start(&shared, threads, &listeners)?;
+        announce(&shared, threads, admin_address, &listeners);
         if let Some(admin) = admin {
-            control.spawn(admin::serve(tokio::net::TcpListener::from_std(admin.socket)?, hub.clone()));
+            control.spawn(admin::serve(tokio::net::TcpListener::from_std(admin.socket)?, shared.clone()));
         }
-        let housekeeping = Housekeeping::start(hub.clone(), keeper, reloader, threads)?;
-        Ok(Self { address, admin_address, hub, workers, housekeeping, control, signals })
+        let maintenance = start_maintenance(&shared, state_file, reloader, threads)?;
+        Ok(Self { address, admin_address, shared, workers, maintenance, control, signals })
     }
 
     /// Serves until `work` ends or SIGTERM or SIGINT comes, then drains and saves.
@@ -74,7 +73,7 @@ impl Server {
         self.control.block_on(async {
             let reload_on_hangup = async {
                 while hangup.recv().await.is_some() {
-                    self.housekeeping.reload();
+                    self.maintenance.wake();
                 }
             };
             tokio::select! {
@@ -86,81 +85,112 @@ impl Server {
             self.workers.stop_accepting();
             // A second Ctrl-C means now.
             tokio::select! {
-                () = drain(&self.hub) => {}
+                () = drain(&self.shared) => {}
                 _ = interrupt.recv() => {}
             }
         });
         // Requests that are cut off are settled as they are dropped, so the save comes after.
         self.workers.stop();
-        self.housekeeping.stop();
-        self.hub.site.load().flush_log();
+        drop(self.maintenance);
+        self.shared.generation.load().flush_log();
         tracing::info!("stopped");
     }
 }
 
-async fn drain(hub: &Hub) {
-    let site = hub.site.load_full();
-    let (allowed, shared) = (site.config.timeouts.shutdown, &site.limiter.shared);
-    tracing::info!("shutting down: finishing {} connections, for up to {allowed:?}", hub.census.open());
-    hub.census.drain();
-    shared.close(shared.clock.now() + (allowed - allowed / LAST_PART).as_micros() as u64);
+async fn drain(shared: &Shared) {
+    let generation = shared.generation.load_full();
+    let allowed = generation.config.timeouts.shutdown;
+    tracing::info!("shutting down: finishing {} connections, for up to {allowed:?}", shared.connections.open());
+    shared.connections.drain();
+    generation.limiter.begin_shutdown(generation.limiter.now() + (allowed - allowed / LAST_PART).into());
     let emptied = async {
-        while hub.census.open() > 0 {
+        while shared.connections.open() > 0 {
             sleep(Duration::from_millis(10)).await;
         }
     };
     if timeout(allowed, emptied).await.is_err() {
-        tracing::warn!("closing {} connections that have not finished", hub.census.open());
+        tracing::warn!("closing {} connections that have not finished", shared.connections.open());
     }
 }
 
 /// A file that the user named must work. The default one need not.
-fn keeper(site: &Site, port: u16) -> io::Result<Keeper> {
-    let open = |path: &std::path::Path| {
-        let keeper = Keeper::with_file(&site.limiter, path).map_err(io::Error::other)?;
+fn open_state_file(generation: &Generation, port: u16) -> io::Result<Option<StateFile>> {
+    let open = |path: &Path| {
+        let file = generation.limiter.open_state_file(path).map_err(io::Error::other)?;
         tracing::info!("keeping counts in {}", path.display());
-        Ok(keeper)
+        Ok(Some(file))
     };
-    match &site.config.policy.store.location {
+    match &generation.config.policy.store.location {
         Location::File(path) => open(path),
         Location::Default => {
             let path = StateFile::default_path(port)
                 .ok_or_else(|| io::Error::other("there is no home folder to keep state in"));
-            Ok(path.and_then(|path| open(&path)).unwrap_or_else(|error| {
+            path.and_then(|path| open(&path)).or_else(|error| {
                 tracing::warn!(
                     "{error}. Counts will not outlive a restart; set `file` in [store] to a path, or to false"
                 );
-                Keeper::default()
-            }))
+                Ok(None)
+            })
         }
         Location::Redis(redis) => {
             tracing::info!("the store is {redis:?}");
-            Ok(Keeper::default())
+            Ok(None)
         }
-        Location::Nowhere => Ok(Keeper::default()),
+        Location::Nowhere => Ok(None),
     }
+}
+
+/// The limiter's maintenance, whose thread also reloads. It is woken for SIGHUP.
+fn start_maintenance(
+    shared: &Arc<Shared>,
+    state_file: Option<StateFile>,
+    mut reloader: Option<Reloader>,
+    threads: usize,
+) -> io::Result<Maintenance> {
+    let limiter = {
+        let shared = shared.clone();
+        move || shared.generation.load().limiter.clone()
+    };
+    let shared = shared.clone();
+    Maintenance::start(state_file, limiter, move |wakeup| {
+        let is_hangup = wakeup == Wakeup::Requested;
+        if is_hangup && let Err(error) = shared.generation.load().reopen_log() {
+            tracing::error!("{error}");
+        }
+        if let Some(reloader) = &mut reloader
+            && (is_hangup || reloader.change_has_stood())
+        {
+            reloader.reload(&shared);
+            limit_connections(&shared, threads);
+        }
+    })
 }
 
 /// Raises the descriptor limit, and fits `max_connections` to it: each client may need a second
 /// descriptor for the app.
-fn limit_connections(hub: &Hub, threads: usize) {
+fn limit_connections(shared: &Shared, threads: usize) {
     let descriptors = rlimit::increase_nofile_limit(u64::MAX).map_or(1024, |limit| limit as usize);
     let reserved = 24 + 6 * threads;
-    hub.census.set_limit(hub.site.load().config.max_connections.min(descriptors.saturating_sub(reserved) / 2).max(1));
+    shared.connections.set_limit(
+        shared.generation.load().config.max_connections.min(descriptors.saturating_sub(reserved) / 2).max(1),
+    );
 }
 
-fn announce(hub: &Hub, threads: usize, admin: Option<SocketAddr>, listeners: &[Listener]) {
-    let config = &hub.site.load().config;
-    let lowered = if hub.census.limit() < config.max_connections { " (as the descriptor limit allows)" } else { "" };
+fn announce(shared: &Shared, threads: usize, admin: Option<SocketAddr>, listeners: &[Listener]) {
+    let config = &shared.generation.load().config;
+    let lowered =
+        if shared.connections.limit() < config.max_connections { " (as the descriptor limit allows)" } else { "" };
     tracing::info!(
         "Penstock {}, threads: {threads}, connections: up to {}{lowered}",
         env!("CARGO_PKG_VERSION"),
-        hub.census.limit()
+        shared.connections.limit()
     );
-    config.routes.iter().for_each(|route| tracing::info!("route {}: {route}", route.name));
+    config.routes.iter().for_each(|route| tracing::info!("route {}: {route}", route.name()));
     config.policy.rules.iter().for_each(|rule| tracing::info!("rule {}: {rule}", rule.name));
     warnings(&config.policy).iter().for_each(|warning| tracing::warn!("{warning}"));
-    admin.inspect(|address| tracing::info!("admin port on http://{address}"));
+    if let Some(address) = admin {
+        tracing::info!("admin port on http://{address}");
+    }
     for listener in listeners.iter().rev() {
         tracing::info!("listening on {}://{}", if listener.secure { "https" } else { "http" }, listener.address);
     }

@@ -1,13 +1,17 @@
 //! Where counts and bans live, and what makes a decision across several rules atomic.
 //!
-//! Every rule has a [`Table`] in memory. Without Redis the tables are the state, and a
-//! [`StateFile`] carries them over a restart. With Redis they are a copy of what this node last
-//! saw, which answers floods and carries the node through an outage.
+//! Every rule has a [`Table`] in memory. With the memory back end the tables are the state, and a
+//! [`StateFile`] carries them over a restart. With the Redis back end they are a copy of what this
+//! node last saw, which answers floods and carries the node through an outage.
 
+mod backend;
 mod bans;
+mod charge;
 mod clock;
 mod eviction;
-mod judge;
+mod handle;
+mod memory;
+mod record;
 mod redis;
 mod snapshot;
 mod state_file;
@@ -15,59 +19,59 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    io,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-    },
-};
+use std::{io, net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 use tokio::task::JoinHandle;
 
+pub use backend::{Health, StoreError};
+pub use charge::{Adjustment, Charge, CheckResult, CheckResults, CheckStatus, Mode, Terms};
 pub use clock::Clock;
-pub use judge::{Balance, Charge, Mode, Ruling, Standing, Terms};
+pub use handle::TableHandle;
+pub use record::Balance;
 #[cfg(any(test, fuzzing))]
 pub use snapshot::{restore, save};
 pub use state_file::{StateError, StateFile};
-pub use table::{Gauge, Table};
+pub use table::Table;
 
-use self::{bans::Bans, redis::Redis};
+use self::{backend::Backend, bans::Bans, memory::Memory};
 use crate::{
-    algorithm::Micros,
-    config::{OnError, RedisConfig},
+    algorithm::{Span, Timestamp},
+    config::Location,
     request::Key,
 };
 
-/// One for each charge of a decision, in the same order.
-pub type Rulings = SmallVec<[Ruling; 4]>;
-
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub enum StoreError {
-    #[error("Redis is not answering")]
-    Unavailable,
-    #[error("there are {} bans already: use a `deny` rule with a `file:` list", bans::MAX_BANS)]
-    TooManyBans,
-}
-
-#[derive(Default)]
+/// Every `now` that its methods take is on this node's [`Clock`].
 pub struct Store {
+    backend: Box<dyn Backend>,
     tables: Mutex<Vec<Arc<Table>>>,
     bans: Arc<Bans>,
-    redis: Option<Redis>,
-    /// The last save failed.
-    unsaved: AtomicBool,
-    failed_saves: AtomicU64,
+    /// How saving to the state file has gone.
+    saves: Mutex<Health>,
 }
 
 impl Store {
-    /// A store on Redis. It waits briefly for a first connection, and starts without one if it must.
-    pub fn shared(config: &RedisConfig, clock: Clock) -> io::Result<Self> {
+    /// A store that touches nothing outside the process.
+    pub fn in_memory() -> Self {
         let bans = Arc::<Bans>::default();
-        Ok(Self { redis: Some(Redis::start(config, clock, bans.clone())?), bans, ..Self::default() })
+        Self::new(Memory::new(bans.clone()), bans)
+    }
+
+    /// The store for `location`. It waits briefly for Redis, and starts without it if it must.
+    pub fn open(location: &Location, clock: Clock) -> io::Result<Self> {
+        match location {
+            Location::Redis(config) => {
+                let bans = Arc::<Bans>::default();
+                Ok(Self::new(redis::Redis::start(config, clock, bans.clone())?, bans))
+            }
+            Location::Default | Location::File(_) | Location::Nowhere => Ok(Self::in_memory()),
+        }
+    }
+
+    fn new(backend: impl Backend + 'static, bans: Arc<Bans>) -> Self {
+        let saves = Mutex::new(Health { up: true, errors: 0 });
+        Self { backend: Box::new(backend), tables: Mutex::default(), bans, saves }
     }
 
     /// Makes these the tables that are swept and saved.
@@ -79,121 +83,95 @@ impl Store {
         self.tables.lock().clone()
     }
 
-    /// `now` on the clock that the tables keep: Redis's, if there is one.
-    fn time(&self, now: Micros) -> Micros {
-        self.redis.as_ref().map_or(now, |redis| redis.time(now))
+    /// Checks all `charges` at one instant, and applies all of them or none.
+    pub fn decide<'a>(
+        &'a self,
+        charges: &'a [Charge<'a>],
+        terms: Terms,
+        now: Timestamp,
+    ) -> impl Future<Output = Result<CheckResults, StoreError>> {
+        self.backend.decide(charges, terms, now)
     }
 
-    /// Rules on all `charges` at one instant, and applies all of them or none.
-    pub async fn decide(&self, charges: &[Charge<'_>], terms: Terms, now: Micros) -> Result<Rulings, StoreError> {
-        if let Some(redis) = self.redis.as_ref().filter(|_| !charges.is_empty()) {
-            // Boxed, so that a decision in memory does not carry the weight of this future.
-            match (Box::pin(redis.decide(charges, terms, now)).await, redis.on_error()) {
-                (Ok(rulings), _) => return Ok(rulings),
-                (Err(_), OnError::Local) => {}
-                (Err(_), OnError::Allow) => {
-                    return Ok(charges.iter().map(|_| Ruling::PASS).collect());
-                }
-                (Err(error), OnError::Refuse) => return Err(error),
-            }
-        }
-        Ok(table::decide(charges, terms, self.time(now)))
-    }
-
-    /// Charges `cost` for an answered request, and drops `reservation` once that is done.
+    /// Changes what a key has spent, and drops `guard` once that is done.
     ///
-    /// With Redis this finishes in the background, whether or not the handle is awaited.
-    pub fn settle(
+    /// If that is not at once, it goes on in the background, whether or not the handle is awaited.
+    pub fn adjust(
         &self,
-        gauge: &Gauge,
+        table: &TableHandle,
         key: Key,
-        cost: u64,
-        now: Micros,
-        reservation: impl Send + 'static,
+        adjustment: Adjustment,
+        now: Timestamp,
+        guard: impl Send + 'static,
     ) -> Option<JoinHandle<()>> {
-        match &self.redis {
-            Some(redis) => Some(redis.settle(gauge.clone(), key, cost, now, reservation)),
-            None => {
-                gauge.settle(key, cost, now);
-                None
-            }
-        }
-    }
-
-    /// Takes back the charge made at `charged` for a request that never went.
-    pub fn refund(&self, gauge: &Gauge, key: Key, cost: u64, charged: Micros, now: Micros) -> Option<JoinHandle<()>> {
-        let Some(redis) = &self.redis else {
-            gauge.update(key, now, |record| gauge.meter.refund(&mut record.usage, now, cost, charged));
-            return None;
-        };
-        Some(redis.refund(gauge.clone(), key, cost, now.saturating_sub(charged), now))
+        self.backend.adjust(table, key, adjustment, now, Box::new(guard))
     }
 
     /// What this node last knew of a key.
-    pub fn balance(&self, gauge: &Gauge, key: Key, now: Micros) -> Balance {
-        gauge.balance(key, self.time(now))
+    pub fn balance(&self, table: &TableHandle, key: Key, now: Timestamp) -> Balance {
+        table.balance(key, self.backend.time(now))
     }
 
-    /// What the store itself knows of a key. `gauge` gives the numbers if it knows nothing.
-    pub async fn inspect(&self, gauge: &Gauge, key: Key, now: Micros) -> Result<Balance, StoreError> {
-        if let Some(redis) = &self.redis {
-            redis.refresh(gauge, key, now).await?;
-        }
-        Ok(self.balance(gauge, key, now))
+    /// What the back end knows of a key. `table` gives the numbers if it knows nothing.
+    pub async fn inspect(&self, table: &TableHandle, key: Key, now: Timestamp) -> Result<Balance, StoreError> {
+        self.backend.refresh(table, key, now).await?;
+        Ok(self.balance(table, key, now))
     }
 
     /// Forgets a key's counts and ban. True if there was anything to forget.
     pub async fn reset(&self, table: &Table, key: Key) -> Result<bool, StoreError> {
-        let known_here = table.remove(key);
-        match &self.redis {
-            Some(redis) => redis.remove(table, key).await,
-            None => Ok(known_here),
-        }
+        self.backend.remove(table, key).await
     }
 
-    /// Bans a network for `span`, or lifts its ban if that is zero. True if it was banned before.
-    pub async fn ban(&self, network: IpNet, span: Micros, now: Micros) -> Result<bool, StoreError> {
-        let now = self.time(now);
-        let before = self.bans.list(now);
-        let known = before.iter().any(|&(banned, _)| banned == network);
-        if span > 0 && !known && before.len() >= bans::MAX_BANS {
+    /// Bans a network for `span`, in place of any ban that it has.
+    pub async fn ban(&self, network: IpNet, span: Span, now: Timestamp) -> Result<(), StoreError> {
+        let bans = self.bans(now);
+        if bans.len() >= bans::MAX_BANS && !bans.iter().any(|&(banned, _)| banned == network) {
             return Err(StoreError::TooManyBans);
         }
-        match &self.redis {
-            Some(redis) => redis.ban(network, span).await?,
-            None => self.bans.set(network, now + span, now),
-        }
-        Ok(known)
+        self.backend.set_ban(network, Some(span), now).await
+    }
+
+    /// Lifts a network's ban. True if it had one.
+    pub async fn unban(&self, network: IpNet, now: Timestamp) -> Result<bool, StoreError> {
+        let was_banned = self.bans(now).iter().any(|&(banned, _)| banned == network);
+        self.backend.set_ban(network, None, now).await?;
+        Ok(was_banned)
     }
 
     /// How much longer an operator's ban on the address lasts.
-    pub fn ban_on(&self, address: std::net::IpAddr, now: Micros) -> Option<Micros> {
-        self.bans.remaining(address, self.time(now))
+    pub fn ban_on(&self, address: IpAddr, now: Timestamp) -> Option<Span> {
+        self.bans.end_for(address)?.remaining(self.backend.time(now))
     }
 
     /// Operators' bans, and how much longer each lasts.
-    pub fn bans(&self, now: Micros) -> Vec<(IpNet, Micros)> {
-        self.bans.list(self.time(now))
+    pub fn bans(&self, now: Timestamp) -> Vec<(IpNet, Span)> {
+        self.bans.list(self.backend.time(now))
     }
 
     /// Forgets the keys that are as good as fresh, in one `parts`-th of each table.
-    pub fn sweep(&self, parts: usize, now: Micros) {
-        self.tables().iter().for_each(|table| table.sweep(parts, self.time(now)));
+    pub fn sweep(&self, parts: usize, now: Timestamp) {
+        for table in self.tables() {
+            table.sweep(parts, self.backend.time(now));
+        }
     }
 
     /// Restates what keys have spent in their rules' current numbers.
-    pub fn retune(&self, now: Micros) {
-        self.tables().iter().for_each(|table| table.retune(self.time(now)));
+    pub fn migrate_records(&self, now: Timestamp) {
+        for table in self.tables() {
+            table.migrate_records(self.backend.time(now));
+        }
     }
 
-    pub fn is_shared(&self) -> bool {
-        self.redis.is_some()
+    /// The back end's state in a word, as the admin API gives it.
+    pub fn status(&self) -> &'static str {
+        self.backend.status()
     }
 
-    /// Whether Redis is in use, or else the last save worked, and how many commands or saves have failed.
-    pub fn health(&self) -> (bool, u64) {
-        self.redis
-            .as_ref()
-            .map_or_else(|| (!self.unsaved.load(Relaxed), self.failed_saves.load(Relaxed)), Redis::health)
+    /// The health of the back end and of the state file together.
+    pub fn health(&self) -> Health {
+        let backend = self.backend.health();
+        let saves = *self.saves.lock();
+        Health { up: backend.up && saves.up, errors: backend.errors + saves.errors }
     }
 }

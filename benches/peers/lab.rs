@@ -48,6 +48,18 @@ pub struct Setup {
     pub logs: bool,
 }
 
+impl Process {
+    /// The nanoseconds that its threads have run for.
+    pub fn cpu_time(&self) -> u64 {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten();
+        threads
+            .filter_map(|thread| {
+                fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
+            })
+            .sum()
+    }
+}
+
 pub fn pinned(core: &str, inner: &Command) -> Command {
     let mut outer = command(&format!("taskset -c {core}"));
     outer.arg(inner.get_program()).args(inner.get_args());

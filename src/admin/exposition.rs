@@ -4,15 +4,15 @@
 
 use std::{
     fmt::{Display, Write},
-    sync::atomic::Ordering::Relaxed,
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use crate::{
-    algorithm::{Micros, SECOND},
+    algorithm::Span,
     limiter::Outcome,
     log,
-    metrics::{Counters, Histogram},
-    proxy::{Backend, Hub, Site},
+    metrics::{Histogram, StatusCounters},
+    proxy::{ActiveUpstream, Generation, Shared},
 };
 
 #[derive(Default)]
@@ -37,17 +37,22 @@ impl Page {
         self.family(name, kind, help, [(String::new(), value)]);
     }
 
-    fn histograms(&mut self, name: &str, help: &str, backends: &[Backend], histogram: fn(&Backend) -> &Histogram) {
-        let seconds = |span: Micros| span as f64 / SECOND as f64;
-        let samples = backends.iter().flat_map(|backend| {
-            let (route, (buckets, sum)) = (&backend.route.name, histogram(backend).read());
+    fn histograms(
+        &mut self,
+        name: &str,
+        help: &str,
+        upstreams: &[Arc<ActiveUpstream>],
+        histogram: fn(&ActiveUpstream) -> &Histogram,
+    ) {
+        let samples = upstreams.iter().flat_map(|upstream| {
+            let (route, (buckets, sum)) = (upstream.route.name(), histogram(upstream).read());
             let count = buckets.last().map_or(0, |&(_, count)| count);
-            let bucket = move |(bound, count): (Option<Micros>, u64)| {
-                let bound = bound.map_or("+Inf".into(), |bound| seconds(bound).to_string());
+            let bucket = move |(bound, count): (Option<Span>, u64)| {
+                let bound = bound.map_or("+Inf".into(), |bound| bound.as_secs_f64().to_string());
                 (format!("_bucket{{route=\"{route}\",le=\"{bound}\"}}"), count as f64)
             };
             let totals = [
-                (format!("_sum{{route=\"{route}\"}}"), seconds(sum)),
+                (format!("_sum{{route=\"{route}\"}}"), sum.as_secs_f64()),
                 (format!("_count{{route=\"{route}\"}}"), count as f64),
             ];
             buckets.into_iter().map(bucket).chain(totals)
@@ -56,14 +61,14 @@ impl Page {
     }
 }
 
-pub fn render(hub: &Hub, site: &Site) -> String {
-    let (mut page, rules, backends) = (Page::default(), &site.limiter.rules, &site.backends);
-    let decisions = rules.iter().flat_map(|enforcer| {
-        let labels = |outcome: Outcome| format!("{{rule=\"{}\",outcome=\"{}\"}}", enforcer.rule.name, outcome.name());
-        Outcome::ALL.map(labels).into_iter().zip(enforcer.stats.totals())
+pub fn render(shared: &Shared, generation: &Generation) -> String {
+    let (mut page, rules, upstreams) = (Page::default(), generation.limiter.rules(), &generation.upstreams);
+    let decisions = rules.iter().flat_map(|rule| {
+        let labels = |outcome: Outcome| format!("{{rule=\"{}\",outcome=\"{}\"}}", rule.name(), outcome.name());
+        Outcome::OF_RULES.map(labels).into_iter().zip(rule.stats.totals())
     });
     page.family("decisions_total", "counter", "Decisions, by rule and outcome.", decisions);
-    let tables = || rules.iter().map(|enforcer| (format!("{{rule=\"{}\"}}", enforcer.rule.name), &enforcer.table));
+    let tables = || rules.iter().map(|rule| (format!("{{rule=\"{}\"}}", rule.name()), &rule.table));
     page.family(
         "keys",
         "gauge",
@@ -77,45 +82,45 @@ pub fn render(hub: &Hub, site: &Site) -> String {
         tables().map(|(labels, table)| (labels, table.evictions())),
     );
 
-    let by_class = |(route, counters): (&str, &Counters<5>)| {
-        (1..)
-            .zip(counters.totals())
+    let by_class = |(route, counters): (&str, &StatusCounters)| {
+        counters
+            .totals()
             .map(|(class, count)| (format!("{{route=\"{route}\",class=\"{class}xx\"}}"), count))
             .collect::<Vec<_>>()
     };
-    let routes = backends.iter().map(|backend| (backend.route.name.as_str(), &backend.stats.responses));
+    let routes = upstreams.iter().map(|upstream| (upstream.route.name(), &upstream.stats.responses));
     page.family(
         "responses_total",
         "counter",
         "Answers to clients, Penstock's own included.",
-        routes.chain([("", &hub.unrouted)]).flat_map(by_class),
+        routes.chain([("", &shared.unrouted)]).flat_map(by_class),
     );
-    page.histograms("upstream_latency_seconds", "From forwarding to the response head.", backends, |backend| {
-        &backend.stats.latency
+    page.histograms("upstream_latency_seconds", "From forwarding to the response head.", upstreams, |upstream| {
+        &upstream.stats.latency
     });
-    page.histograms("queue_wait_seconds", "Time in an upstream's fair queue.", backends, |backend| {
-        &backend.stats.queue_wait
+    page.histograms("queue_wait_seconds", "Time in an upstream's fair queue.", upstreams, |upstream| {
+        &upstream.stats.queue_wait
     });
     let depths =
-        backends.iter().map(|backend| (format!("{{route=\"{}\"}}", backend.route.name), backend.queue.depth()));
+        upstreams.iter().map(|upstream| (format!("{{route=\"{}\"}}", upstream.route.name()), upstream.queue_depth()));
     page.family("queue_depth", "gauge", "Requests in an upstream's fair queue.", depths);
 
-    let (store_up, store_errors) = site.limiter.shared.store.health();
-    page.single("connections", "gauge", "Open client connections.", hub.census.open());
-    page.single("max_connections", "gauge", "The bound on client connections.", hub.census.limit());
-    page.single("held_requests", "gauge", "Requests that rules are holding.", site.limiter.shared.held());
+    let store = generation.limiter.store_health();
+    page.single("connections", "gauge", "Open client connections.", shared.connections.open());
+    page.single("max_connections", "gauge", "The bound on client connections.", shared.connections.limit());
+    page.single("held_requests", "gauge", "Requests that rules are holding.", generation.limiter.held());
     page.single(
         "store_up",
         "gauge",
         "0 while Redis is not in use, or the state file cannot be saved.",
-        u8::from(store_up),
+        u8::from(store.up),
     );
-    page.single("store_errors_total", "counter", "Failed Redis commands, and failed saves.", store_errors);
+    page.single("store_errors_total", "counter", "Failed Redis commands, and failed saves.", store.errors);
     page.single(
         "last_reload_successful",
         "gauge",
         "0 if the last reload was rejected.",
-        u8::from(hub.reload_ok.load(Relaxed)),
+        u8::from(shared.reload_ok.load(Relaxed)),
     );
     page.single(
         "log_lines_dropped_total",

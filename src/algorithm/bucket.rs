@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{DAY, Micros, Rate};
+use super::{MICROSECOND, Rate, Span, Timestamp};
 
 /// How far a bucket may go into debt, in periods.
 const DEBT_PERIODS: u64 = 10;
@@ -11,14 +11,14 @@ const DEBT_PERIODS: u64 = 10;
 const MAX_LEVEL: u128 = 1 << 52;
 
 /// The longest that a key may take to recover. It keeps every time far from overflow.
-const MAX_RECOVERY: u128 = 120 * 365 * DAY as u128;
+const MAX_RECOVERY: Span = Span::from_days(120 * 365);
 
 /// About the year 2250, up to which no clock overflows.
-const LAST_MOMENT: Micros = 1 << 53;
+const LAST_MOMENT: Timestamp = Timestamp::from_micros(1 << 53);
 
 /// A bucket of `size` tokens.
 ///
-/// It has a clock of its own, which advances by `gain` every `step` microseconds, counted from
+/// It has a clock of its own, which advances by `gain` every `step`, counted from
 /// 1970. A token is worth `unit` on that clock. A key's state is the reading at which its bucket is
 /// full again, so its *level* is how far that lies ahead, and a key needs no upkeep while it rests.
 ///
@@ -27,7 +27,7 @@ const LAST_MOMENT: Micros = 1 << 53;
 pub struct Bucket {
     pub size: u64,
     pub unit: u64,
-    pub step: Micros,
+    pub step: Span,
     pub gain: u64,
     /// The highest level that a debt may reach.
     pub ceiling: u64,
@@ -41,14 +41,14 @@ pub struct TooLarge;
 impl Bucket {
     /// A bucket of `size` tokens, which return at `rate`, `quantum` at a time.
     pub fn new(rate: Rate, size: u64, quantum: u64) -> Result<Self, TooLarge> {
-        let (count, period) = (u128::from(rate.count), u128::from(rate.period));
+        let (count, period) = (u128::from(rate.count), u128::from(rate.period.as_micros()));
         let deepest = u128::from(size) + u128::from(DEBT_PERIODS) * count;
         let with = |unit: u128, step: u128, gain: u128| {
             let ceiling = deepest.checked_mul(unit).filter(|&level| level < MAX_LEVEL)?;
-            (ceiling.div_ceil(gain).checked_mul(step)? <= MAX_RECOVERY).then_some(Self {
+            (ceiling.div_ceil(gain).checked_mul(step)? <= MAX_RECOVERY.as_micros().into()).then_some(Self {
                 size,
                 unit: unit as u64,
-                step: step as u64,
+                step: Span::from_micros(step as u64),
                 gain: gain as u64,
                 ceiling: ceiling as u64,
             })
@@ -68,41 +68,46 @@ impl Bucket {
     pub fn fixed_window(rate: Rate) -> Self {
         // Each step drains as much as the clock has room for, so that a new window also clears what
         // was spent under a higher limit.
-        let gain = ((1 << 63) / LAST_MOMENT.div_ceil(rate.period)).min(MAX_LEVEL as u64).max(rate.count);
+        let gain = ((1 << 63) / LAST_MOMENT.since_epoch().div_ceil(rate.period)).min(MAX_LEVEL as u64).max(rate.count);
         Self { size: rate.count, unit: 1, step: rate.period, gain, ceiling: rate.count }
     }
 
+    /// Whether tokens return steadily, and not several at a time.
+    pub fn is_continuous(&self) -> bool {
+        self.step == MICROSECOND
+    }
+
     /// The reading of the bucket's clock at `now`.
-    pub fn clock(&self, now: Micros) -> u64 {
-        let steps = if self.step == 1 { now } else { now / self.step };
+    pub fn clock(&self, now: Timestamp) -> u64 {
+        let steps = if self.is_continuous() { now.as_micros() } else { now.since_epoch() / self.step };
         steps.saturating_mul(self.gain)
     }
 
     /// How much is spent, on the bucket's clock.
-    pub fn level(&self, full_at: u64, now: Micros) -> u64 {
+    pub fn level(&self, full_at: u64, now: Timestamp) -> u64 {
         full_at.saturating_sub(self.clock(now))
     }
 
-    pub(super) fn wait(&self, full_at: u64, now: Micros, cost: u64) -> Micros {
+    pub(super) fn wait(&self, full_at: u64, now: Timestamp, cost: u64) -> Span {
         let needed = self.level(full_at, now).saturating_add(cost.saturating_mul(self.unit));
         match needed.saturating_sub(self.size * self.unit) {
-            0 => 0,
-            over => over.div_ceil(self.gain).saturating_mul(self.step) - now % self.step,
+            0 => Span::ZERO,
+            over => over.div_ceil(self.gain) * self.step - now.since_epoch() % self.step,
         }
     }
 
-    pub(super) fn charge(&self, full_at: u64, now: Micros, cost: u64) -> u64 {
+    pub(super) fn charge(&self, full_at: u64, now: Timestamp, cost: u64) -> u64 {
         full_at.max(self.clock(now)).saturating_add(cost.saturating_mul(self.unit))
     }
 
-    pub(super) fn settle(&self, full_at: u64, now: Micros, cost: u64) -> u64 {
+    pub(super) fn settle(&self, full_at: u64, now: Timestamp, cost: u64) -> u64 {
         let deepest = self.clock(now).saturating_add(self.ceiling);
         self.charge(full_at, now, cost).min(deepest).max(full_at)
     }
 
     /// Returning more than has not yet drained would free what later requests have spent. While
     /// turns are outstanding nothing is returned, or the next would come too close behind them.
-    pub(super) fn refund(&self, full_at: u64, now: Micros, cost: u64, charged: Micros) -> u64 {
+    pub(super) fn refund(&self, full_at: u64, now: Timestamp, cost: u64, charged: Timestamp) -> u64 {
         if self.level(full_at, now) > self.size * self.unit {
             return full_at;
         }
@@ -112,7 +117,7 @@ impl Bucket {
 
     /// The state for a `level` at which a token was worth `unit`. None of it is forgiven, or going
     /// through smaller numbers and back would wipe what was spent.
-    pub(super) fn carry(&self, level: u64, unit: u64, now: Micros) -> u64 {
+    pub(super) fn carry(&self, level: u64, unit: u64, now: Timestamp) -> u64 {
         let level = (u128::from(level) * u128::from(self.unit)).div_ceil(unit.into()).min(MAX_LEVEL);
         self.clock(now).saturating_add(level as u64)
     }

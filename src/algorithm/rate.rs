@@ -2,10 +2,10 @@
 
 use std::{fmt, str::FromStr};
 
-use super::{DAY, HOUR, MILLISECOND, MINUTE, Micros, SECOND};
+use super::{DAY, HOUR, MILLISECOND, MINUTE, SECOND, Span};
 
 /// The longest span that a file may name.
-const MAX_SPAN: Micros = 3660 * DAY;
+const MAX_SPAN: Span = Span::from_days(3660);
 
 /// The highest rate: one a nanosecond, the finest that a bucket's clock counts.
 const MAX_PER_MICROSECOND: u128 = 1000;
@@ -17,7 +17,7 @@ const MAX_COUNT: u128 = 1 << 48;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rate {
     pub count: u64,
-    pub period: Micros,
+    pub period: Span,
 }
 
 impl Rate {
@@ -25,17 +25,17 @@ impl Rate {
     pub fn new(count: u128, period: u128) -> Result<Self, String> {
         if count == 0 {
             Err("a count of 0 would refuse everything: write `deny = true` for that".into())
-        } else if period == 0 || period > MAX_SPAN.into() {
+        } else if period == 0 || period > MAX_SPAN.as_micros().into() {
             Err("the period must be more than zero and at most ten years".into())
         } else if count > MAX_COUNT || count > period * MAX_PER_MICROSECOND {
             Err("this rate is too high to count: the most is 1_000_000_000/s".into())
         } else {
-            Ok(Self { count: count as u64, period: period as u64 })
+            Ok(Self { count: count as u64, period: Span::from_micros(period as u64) })
         }
     }
 
     /// Splits `COUNT/PERIOD` or `COUNT per PERIOD`, and reads the period.
-    pub fn split(text: &str) -> Result<(&str, Micros), String> {
+    pub fn split(text: &str) -> Result<(&str, Span), String> {
         let per = || text.to_ascii_lowercase().find(" per ").map(|at| (&text[..at], &text[at + 5..]));
         let (count, period) =
             text.split_once('/').or_else(per).ok_or("a rate is COUNT/PERIOD, such as \"100/min\" or \"5/15min\"")?;
@@ -68,7 +68,7 @@ impl FromStr for Rate {
         let number = digits.parse::<u64>().ok().filter(|_| fraction.len() <= 9);
         let number =
             u128::from(number.ok_or_else(|| format!("`{count}` is not a count: write a rate such as \"100/min\""))?);
-        let (scale, period) = (10_u128.pow(fraction.len() as u32), u128::from(period));
+        let (scale, period) = (10_u128.pow(fraction.len() as u32), u128::from(period.as_micros()));
         // A fraction becomes the whole count below it, at least 1, over a period that keeps the rate.
         let count = (number / scale).max(number.min(1));
         Self::new(count, (period * count * scale).div_ceil(number.max(1)))
@@ -83,7 +83,7 @@ impl fmt::Display for Rate {
 }
 
 /// Reads a span such as `500ms`, `15 minutes` or `1h30m`.
-pub fn parse_span(text: &str) -> Result<Micros, String> {
+pub fn parse_span(text: &str) -> Result<Span, String> {
     let text = text.trim();
     let lower = text.to_lowercase();
     let mut units = text.split(|c: char| !c.is_alphabetic());
@@ -93,20 +93,18 @@ pub fn parse_span(text: &str) -> Result<Micros, String> {
     let span = humantime::parse_duration(&lower).map_err(|_| {
         format!("`{}` is not a span of time: write one such as 500ms, 10s, 15min, 1h or 2day", text.escape_debug())
     })?;
-    u64::try_from(span.as_micros())
-        .ok()
-        .filter(|&span| span <= MAX_SPAN)
-        .ok_or_else(|| "the longest span is ten years".into())
+    let span = Span::from(span);
+    if span <= MAX_SPAN { Ok(span) } else { Err("the longest span is ten years".into()) }
 }
 
 /// A span in the largest unit that divides it: `15 minutes`.
-pub fn in_words(span: Micros) -> String {
+pub fn in_words(span: Span) -> String {
     let units = [(DAY, "day"), (HOUR, "hour"), (MINUTE, "minute"), (SECOND, "second"), (MILLISECOND, "millisecond")];
-    let whole = units.into_iter().find(|&(unit, _)| span >= unit && span.is_multiple_of(unit));
+    let whole = units.into_iter().find(|&(unit, _)| span >= unit && (span % unit).is_zero());
     match whole {
         Some((unit, name)) if span == unit => format!("1 {name}"),
         Some((unit, name)) => format!("{} {name}s", span / unit),
-        None => format!("{} seconds", span as f64 / SECOND as f64),
+        None => format!("{} seconds", span.as_secs_f64()),
     }
 }
 

@@ -5,7 +5,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use super::*;
 
 /// A whole number of days since 1970.
-const START: Micros = 20_000 * DAY;
+const START: Timestamp = Timestamp::after_epoch(Span::from_days(20_000));
 
 fn rate(text: &str) -> Rate {
     text.parse().unwrap()
@@ -17,14 +17,14 @@ fn bucket(text: &str, size: u64, quantum: u64) -> Meter {
 
 /// Offers requests of (gap, cost), and gives the (time, cost) of those that leave. On the way it
 /// checks that every wait is true: long enough, and not a microsecond too long.
-fn run(meter: Meter, max_wait: Micros, requests: &[(Micros, u64)]) -> Vec<(Micros, u64)> {
+fn run(meter: Meter, max_wait: Span, requests: &[(Span, u64)]) -> Vec<(Timestamp, u64)> {
     let (mut usage, mut now, mut passed) = (Usage::default(), START, Vec::new());
     for &(gap, cost) in requests {
         now += gap;
         let cost = cost.min(meter.size());
         let wait = meter.wait(&usage, now, cost);
-        assert_eq!(meter.wait(&usage, now + wait, cost), 0);
-        assert!(wait == 0 || meter.wait(&usage, now + wait - 1, cost) > 0);
+        assert_eq!(meter.wait(&usage, now + wait, cost), Span::ZERO);
+        assert!(wait.is_zero() || !meter.wait(&usage, now + wait - MICROSECOND, cost).is_zero());
         if wait <= max_wait {
             meter.charge(&mut usage, now, cost);
             passed.push((now + wait, cost));
@@ -35,7 +35,7 @@ fn run(meter: Meter, max_wait: Micros, requests: &[(Micros, u64)]) -> Vec<(Micro
 }
 
 /// The (length, total cost) of every span from one passed request to a later one.
-fn spans(passed: &[(Micros, u64)]) -> impl Iterator<Item = (Micros, u64)> {
+fn spans(passed: &[(Timestamp, u64)]) -> impl Iterator<Item = (Span, u64)> {
     (0..passed.len()).flat_map(move |first| {
         passed[first..].iter().scan(0, move |total, &(time, cost)| {
             *total += cost;
@@ -44,13 +44,29 @@ fn spans(passed: &[(Micros, u64)]) -> impl Iterator<Item = (Micros, u64)> {
     })
 }
 
-fn offsets_in_ms(passed: &[(Micros, u64)]) -> Vec<u64> {
-    passed.iter().map(|(time, _)| (time - START) / MILLISECOND).collect()
+/// The (time, cost) of the requests that a fixed window must pass.
+fn fixed_window_reference(rate: Rate, requests: &[(Span, u64)]) -> Vec<(Timestamp, u64)> {
+    let window_of = |time: Timestamp| time.since_epoch() / rate.period;
+    let mut passed = Vec::new();
+    let mut now = START;
+    for &(gap, cost) in requests {
+        now += gap;
+        let cost = cost.min(rate.count);
+        let in_window = passed.iter().filter(|&&(time, _)| window_of(time) == window_of(now));
+        if in_window.map(|&(_, cost)| cost).sum::<u64>() + cost <= rate.count {
+            passed.push((now, cost));
+        }
+    }
+    passed
 }
 
-fn traffic() -> impl Strategy<Value = Vec<(Micros, u64)>> {
-    let gap = prop_oneof![8 => Just(0), 16 => 0..50_000_u64, 3 => 0..3 * SECOND, 1 => Just(900 * DAY)];
-    prop::collection::vec((gap, 1..4_u64), 1..250)
+fn offsets_in_ms(passed: &[(Timestamp, u64)]) -> Vec<u64> {
+    passed.iter().map(|(time, _)| (*time - START) / MILLISECOND).collect()
+}
+
+fn traffic() -> impl Strategy<Value = Vec<(Span, u64)>> {
+    let gap = prop_oneof![8 => Just(0), 16 => 0..50_000_u64, 3 => 0..3_000_000_u64, 1 => Just((900 * DAY).as_micros())];
+    prop::collection::vec((gap.prop_map(Span::from_micros), 1..4_u64), 1..250)
 }
 
 proptest! {
@@ -58,14 +74,14 @@ proptest! {
 
     #[test]
     fn a_bucket_passes_at_most_its_burst_and_its_rate(
-        count in 1..200_u64, size in 1..20_u64, quantum in 1..5_u64, max_wait in 0..SECOND, requests in traffic(),
+        count in 1..200_u64, size in 1..20_u64, quantum in 1..5_u64, max_wait in 0..1_000_000_u64, requests in traffic(),
     ) {
         let quantum = quantum.min(size);
-        let passed = run(bucket(&format!("{count}/s"), size, quantum), max_wait, &requests);
+        let passed = run(bucket(&format!("{count}/s"), size, quantum), Span::from_micros(max_wait), &requests);
         let slack = if quantum > 1 { quantum } else { 0 };
         for (span, total) in spans(&passed) {
             // A turn is granted at the first whole microsecond that allows it.
-            prop_assert!(u128::from(total) <= u128::from(size + slack) + u128::from(span + 1) * u128::from(count) / u128::from(SECOND));
+            prop_assert!(u128::from(total) <= u128::from(size + slack) + u128::from(span.as_micros() + 1) * u128::from(count) / 1_000_000);
         }
     }
 
@@ -77,29 +93,27 @@ proptest! {
 
     #[test]
     fn a_fixed_window_passes_exactly_what_fits_each_window(count in 3..90_u64, requests in traffic()) {
-        let (mut now, mut expected) = (START, Vec::<(Micros, u64)>::new());
-        for &(gap, cost) in &requests {
-            now += gap;
-            let spent: u64 = expected.iter().filter(|(time, _)| time / SECOND == now / SECOND).map(|(_, cost)| cost).sum();
-            expected.extend((spent + cost <= count).then_some((now, cost)));
-        }
-        prop_assert_eq!(run(Meter::Bucket(Bucket::fixed_window(Rate { count, period: SECOND })), 0, &requests), expected);
+        let rate = Rate { count, period: SECOND };
+        let passed = run(Meter::Bucket(Bucket::fixed_window(rate)), Span::ZERO, &requests);
+        prop_assert_eq!(passed, fixed_window_reference(rate, &requests));
     }
 
     #[test]
     fn a_small_sliding_window_is_exact(count in 3..=64_u64, requests in traffic()) {
-        let (mut now, mut expected) = (START, Vec::<(Micros, u64)>::new());
+        let (mut now, mut expected) = (START, Vec::<(Timestamp, u64)>::new());
         for &(gap, cost) in &requests {
             now += gap;
-            let spent: u64 = expected.iter().filter(|(time, _)| now - time < SECOND).map(|(_, cost)| cost).sum();
-            expected.extend((spent + cost <= count).then_some((now, cost)));
+            let spent: u64 = expected.iter().filter(|(time, _)| now - *time < SECOND).map(|(_, cost)| cost).sum();
+            if spent + cost <= count {
+                expected.push((now, cost));
+            }
         }
-        prop_assert_eq!(run(Meter::Window(Window { count, period: SECOND }), 0, &requests), expected);
+        prop_assert_eq!(run(Meter::Window(Window { count, period: SECOND }), Span::ZERO, &requests), expected);
     }
 
     #[test]
     fn a_large_sliding_window_is_never_exceeded(count in 65..150_u64, requests in traffic()) {
-        let passed = run(Meter::Window(Window { count, period: 3 * SECOND }), 0, &requests);
+        let passed = run(Meter::Window(Window { count, period: 3 * SECOND }), Span::ZERO, &requests);
         prop_assert!(spans(&passed).all(|(span, total)| span >= 3 * SECOND || total <= count));
     }
 
@@ -110,10 +124,32 @@ proptest! {
         quantum in prop::sample::select(&[1, 2, 1000][..]),
         requests in traffic(),
     ) {
-        if let Ok(bucket) = Bucket::new(rate(text), size, quantum.min(size)) {
-            prop_assert!(!run(Meter::Bucket(bucket), 0, &requests).is_empty());
+        let Rate { count, period } = rate(text);
+        let quantum = quantum.min(size);
+        if let Ok(bucket) = Bucket::new(rate(text), size, quantum) {
+            // The reference counts tokens in parts of 1/period, so that it never rounds.
+            let token = u128::from(period.as_micros());
+            let full = u128::from(size) * token;
+            // Tokens that come several at a time can be a quantum early or late. Turns are whole microseconds.
+            let slack = if quantum > 1 { u128::from(quantum) * token } else { 0 } + u128::from(count);
+            let mut passed = run(Meter::Bucket(bucket), Span::ZERO, &requests).into_iter().peekable();
+            let (mut now, mut spent) = (START, 0_u128);
+            for &(gap, cost) in &requests {
+                now += gap;
+                spent = spent.saturating_sub(u128::from(gap.as_micros()) * u128::from(count));
+                let cost = cost.min(size);
+                let needed = spent + u128::from(cost) * token;
+                if passed.next_if_eq(&(now, cost)).is_some() {
+                    prop_assert!(needed <= full + slack, "more passed than the rate allows");
+                    spent = needed;
+                } else {
+                    // An interval is rounded up by less than one in a thousand.
+                    prop_assert!(needed + needed / 1000 + slack > full, "a request that fits was refused");
+                }
+            }
         }
-        prop_assert!(!run(Meter::Bucket(Bucket::fixed_window(rate(text))), 0, &requests).is_empty());
+        let passed = run(Meter::Bucket(Bucket::fixed_window(rate(text))), Span::ZERO, &requests);
+        prop_assert_eq!(passed, fixed_window_reference(rate(text), &requests));
     }
 }
 
@@ -126,21 +162,22 @@ fn the_extremes_that_people_use_are_accepted() {
 
 #[test]
 fn held_requests_leave_at_their_turns() {
-    let five = [(0, 1); 5];
+    let five = [(Span::ZERO, 1); 5];
     assert_eq!(offsets_in_ms(&run(bucket("1/200ms", 1, 1), SECOND, &five)), [0, 200, 400, 600, 800]);
     assert_eq!(offsets_in_ms(&run(bucket("1/200ms", 3, 1), SECOND, &five)), [0, 0, 0, 200, 400]);
 }
 
 #[test]
 fn a_quantum_arrives_whole() {
-    let passed = run(bucket("10/s", 10, 5), 600 * MILLISECOND, &[(0, 1); 20]);
+    let passed = run(bucket("10/s", 10, 5), 600 * MILLISECOND, &[(Span::ZERO, 1); 20]);
     assert_eq!(offsets_in_ms(&passed), [[0; 10].as_slice(), &[500; 5]].concat());
 }
 
 #[test]
 fn a_pause_returns_only_what_the_rate_allows() {
-    let bursts: Vec<_> = (0..700).map(|n| (if n > 0 && n % 100 == 0 { 2500 * MILLISECOND } else { 0 }, 1)).collect();
-    assert_eq!(run(bucket("100/min", 100, 1), 0, &bursts).len(), 125);
+    let bursts: Vec<_> =
+        (0..700).map(|n| (if n > 0 && n % 100 == 0 { 2500 * MILLISECOND } else { Span::ZERO }, 1)).collect();
+    assert_eq!(run(bucket("100/min", 100, 1), Span::ZERO, &bursts).len(), 125);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Micros, Usage};
+use super::{Span, Timestamp, Usage};
 
 /// The most entries in a log. Up to this count, each request has its own and the window is exact.
 const MAX_ENTRIES: usize = 64;
@@ -16,7 +16,15 @@ const SLICES: u64 = 60;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
     pub count: u64,
-    pub period: Micros,
+    pub period: Span,
+}
+
+/// One or more requests in a window's log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WindowEntry {
+    /// When the last of them came.
+    pub last: Timestamp,
+    pub cost: u64,
 }
 
 impl Window {
@@ -25,51 +33,55 @@ impl Window {
         self.count.min(MAX_ENTRIES as u64)
     }
 
-    fn live<'a>(&self, usage: &'a Usage, now: Micros) -> &'a [(Micros, u64)] {
-        &usage.log[usage.log.partition_point(|&(last, _)| last.saturating_add(self.period) <= now)..]
+    fn live<'a>(&self, usage: &'a Usage, now: Timestamp) -> &'a [WindowEntry] {
+        &usage.log[usage.log.partition_point(|entry| entry.last + self.period <= now)..]
     }
 
-    pub(super) fn spent(&self, usage: &Usage, now: Micros) -> u64 {
-        self.live(usage, now).iter().fold(0, |sum, &(_, cost)| sum.saturating_add(cost))
+    pub(super) fn spent(&self, usage: &Usage, now: Timestamp) -> u64 {
+        self.live(usage, now).iter().fold(0, |sum, entry| sum.saturating_add(entry.cost))
     }
 
-    pub(super) fn wait(&self, usage: &Usage, now: Micros, cost: u64) -> Micros {
+    pub(super) fn wait(&self, usage: &Usage, now: Timestamp, cost: u64) -> Span {
         let Some(mut room) = self.count.checked_sub(cost) else { return self.period };
         // The newest entry that does not fit beside `cost` is the one to wait for.
-        for &(last, spent) in self.live(usage, now).iter().rev() {
-            match room.checked_sub(spent) {
+        for entry in self.live(usage, now).iter().rev() {
+            match room.checked_sub(entry.cost) {
                 Some(left) => room = left,
-                None => return last.saturating_add(self.period) - now,
+                None => return entry.last + self.period - now,
             }
         }
-        0
+        Span::ZERO
     }
 
-    pub(super) fn expire(&self, usage: &mut Usage, now: Micros) {
+    pub(super) fn expire(&self, usage: &mut Usage, now: Timestamp) {
         usage.log.drain(..usage.log.len() - self.live(usage, now).len());
     }
 
-    pub(super) fn refund(&self, usage: &mut Usage, now: Micros, cost: u64, charged: Micros) {
+    pub(super) fn refund(&self, usage: &mut Usage, now: Timestamp, cost: u64, charged: Timestamp) {
         self.expire(usage, now);
-        let own = usage.log.iter_mut().find(|(last, _)| *last >= charged).filter(|_| now < charged + self.period);
-        own.into_iter().for_each(|(_, spent)| *spent = spent.saturating_sub(cost));
-        usage.log.retain(|&(_, spent)| spent > 0);
+        if now < charged + self.period
+            && let Some(own) = usage.log.iter_mut().find(|entry| entry.last >= charged)
+        {
+            own.cost = own.cost.saturating_sub(cost);
+        }
+        usage.log.retain(|entry| entry.cost > 0);
     }
 
-    pub(super) fn charge(&self, usage: &mut Usage, now: Micros, cost: u64) {
+    pub(super) fn charge(&self, usage: &mut Usage, now: Timestamp, cost: u64) {
         if cost == 0 {
             return;
         }
         self.expire(usage, now);
-        let recent = now < usage.mark.saturating_add(self.period.div_ceil(SLICES));
+        let slice = Span::from_micros(self.period.as_micros().div_ceil(SLICES));
+        let recent = now < Timestamp::from_micros(usage.mark) + slice;
         let shares = (self.count > MAX_ENTRIES as u64 && recent) || usage.log.len() >= MAX_ENTRIES;
         // Threads read the clock before they take the lock, so `now` can be a little behind.
-        let now = usage.log.last().map_or(now, |&(last, _)| now.max(last));
+        let last = usage.log.last().map_or(now, |newest| now.max(newest.last));
         match usage.log.last_mut() {
-            Some(newest) if shares => *newest = (now, newest.1.saturating_add(cost)),
+            Some(newest) if shares => *newest = WindowEntry { last, cost: newest.cost.saturating_add(cost) },
             _ => {
-                usage.mark = now;
-                usage.log.push((now, cost));
+                usage.mark = last.as_micros();
+                usage.log.push(WindowEntry { last, cost });
             }
         }
     }

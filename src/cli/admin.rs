@@ -8,7 +8,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Report, Settings, client::fetch, runtime, table};
 use crate::{
-    admin::api::{Ban, BanRequest, Inspection, KeyRequest, Reset, RuleStatus, Status},
+    admin::messages::{Ban, BanRequest, Inspection, KeyRequest, Reset, RuleStatus, Status},
     algorithm::SECOND,
     limiter::go_duration,
 };

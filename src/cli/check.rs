@@ -8,9 +8,9 @@ use serde_json::json;
 
 use super::{Report, Settings, print};
 use crate::{
-    algorithm::{SECOND, in_words},
+    algorithm::in_words,
     config::{Charging, Config, Listen, Location, Rule, warnings},
-    request::{AddressSet, Part},
+    request::AddressSet,
     store::Table,
 };
 
@@ -50,7 +50,7 @@ pub fn run(settings: &Settings, report: &Report) -> anyhow::Result<String> {
         routes: config
             .routes
             .iter()
-            .map(|route| Described { name: route.name.clone(), description: route.to_string() })
+            .map(|route| Described { name: route.name().into(), description: route.to_string() })
             .collect(),
         rules: config.policy.rules.iter().map(|rule| check_rule(rule, &config)).collect(),
         warnings: warnings(&config.policy),
@@ -62,7 +62,7 @@ fn check_rule(rule: &Rule, config: &Config) -> CheckedRule {
     let (budget, store) = (rule.budget(), &config.policy.store);
     let counted = budget.filter(|budget| budget.charging != Charging::AppTime);
     let memory = budget.into_iter().flat_map(|budget| {
-        let keys = if rule.key.0 == [Part::Global] { 1 } else { store.max_keys };
+        let keys = if rule.key.is_global() { 1 } else { store.max_keys };
         let marked = budget.ban_for.is_some() || matches!(store.location, Location::Redis(_));
         let all = budget.tiers.iter().filter_map(|tier| tier.allowance).chain([budget.allowance]);
         all.map(move |allowance| Table::bytes_for(keys, &allowance.meter, marked))
@@ -72,7 +72,7 @@ fn check_rule(rule: &Rule, config: &Config) -> CheckedRule {
         description: rule.to_string(),
         algorithm: budget.map(|budget| budget.algorithm.name()),
         most_per_period: counted.map(|budget| budget.most_in_a_period()),
-        period_seconds: budget.map(|budget| budget.allowance.rate.period as f64 / SECOND as f64),
+        period_seconds: budget.map(|budget| budget.allowance.rate.period.as_secs_f64()),
         max_memory_bytes: memory.max().unwrap_or(0),
     }
 }

@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Full};
 use hyper_util::rt::TokioIo;
 use tokio::{net::TcpStream, time::timeout};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// `server` is `host:port`.
 pub async fn fetch(server: &str, request: http::request::Builder, body: String) -> anyhow::Result<Response<Bytes>> {
@@ -21,5 +21,5 @@ pub async fn fetch(server: &str, request: http::request::Builder, body: String) 
         let (head, body) = sender.send_request(request).await?.into_parts();
         anyhow::Ok(Response::from_parts(head, body.collect().await?.to_bytes()))
     };
-    timeout(PATIENCE, exchange).await.ok().context("no answer came within ten seconds")?
+    timeout(TIMEOUT, exchange).await.ok().context("no answer came within ten seconds")?
 }

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{client::fetch, print};
 use crate::{
-    algorithm::SECOND,
+    algorithm::{SECOND, Span},
     config::{Algorithm, Origin},
     server::Server,
     store::Clock,
@@ -22,7 +22,7 @@ const BURST: usize = 8;
 const BURSTS_AT: [u64; 3] = [0, 600, 1500];
 
 /// The first burst comes this far into a second, so that the next is in another fixed window.
-const START_IN_SECOND: u64 = 600_000;
+const START_IN_SECOND: Span = Span::from_millis(600);
 
 /// The picture's columns, and the milliseconds in each.
 const COLUMNS: usize = 26;
@@ -92,8 +92,8 @@ async fn passes(proxy: &str, path: &str, client: &str) -> anyhow::Result<bool> {
 }
 
 async fn picture(proxy: &str) -> anyhow::Result<String> {
-    let start =
-        Instant::now() + Duration::from_micros((SECOND + START_IN_SECOND - Clock::start().now() % SECOND) % SECOND);
+    let start = Instant::now()
+        + Duration::from((SECOND + START_IN_SECOND - Clock::start().now().since_epoch() % SECOND) % SECOND);
     let send = async |name: &str, at: u64| {
         sleep_until(start + Duration::from_millis(at)).await;
         anyhow::Ok(passes(proxy, name, "192.0.2.1").await?.then(|| start.elapsed().as_millis() as u64))

@@ -9,8 +9,8 @@ use serde::Serialize;
 use super::{Report, Settings};
 use crate::{
     config::Rule,
-    limiter::{Application, Limiter},
-    request::{Quantifier, View, choose_route, printable},
+    limiter::{Claim, Limiter, NoClaim},
+    request::{Facts, Quantifier, canonical, printable},
 };
 
 #[derive(clap::Args)]
@@ -58,33 +58,27 @@ pub fn run(settings: &Settings, args: &Args) -> anyhow::Result<String> {
     let config = settings.load()?;
     let limiter = Limiter::detached(config.policy);
     let (method, uri, headers) = args.request()?;
-    let client = limiter.client.identify(args.from, &headers);
-    let mut view = View::new(&method, &uri, &headers, Some(client))
+    let client = limiter.identify(args.from, &headers);
+    let facts = limiter
+        .facts(&method, &uri, &headers, Some(client))
         .ok()
         .context("the path is too long for how it is spelled: 414")?;
-    let route = choose_route(&config.routes, &view).map(|index| config.routes[index].name.as_str());
-    view.route = route.unwrap_or_default();
 
-    let header = &limiter.client.ip_header;
-    let client_from = match (
-        limiter.client.trusted_proxies.contains(crate::request::canonical(args.from)),
-        headers.contains_key(header),
-    ) {
-        (true, true) => format!("by {header}, since the peer is a trusted proxy"),
-        (false, true) => format!("the peer; it is not a trusted proxy, so {header} is ignored"),
-        (_, false) => "the peer".into(),
-    };
-    let rules = limiter
-        .rules
-        .iter()
-        .filter(|_| route.is_ok())
-        .map(|enforcer| explain_rule(&enforcer.rule, enforcer.apply(&view), &view));
+    let header = &limiter.client_policy().ip_header;
+    let client_from =
+        match (limiter.client_policy().trusted_proxies.contains(canonical(args.from)), headers.contains_key(header)) {
+            (true, true) => format!("by {header}, since the peer is a trusted proxy"),
+            (false, true) => format!("the peer; it is not a trusted proxy, so {header} is ignored"),
+            (_, false) => "the peer".into(),
+        };
+    let rules = if facts.route.is_ok() { limiter.rules() } else { &[] };
+    let rules = rules.iter().map(|rule| explain_rule(&rule.config, Claim::new(rule, &facts), &facts));
     let explanation = Explanation {
         client: client.address,
         client_from,
-        path_readings: view.path.iter().map(|reading| printable(reading.as_bytes())).collect(),
-        route: route.ok().map(Into::into),
-        error: route.err().map(|fault| fault.to_string()),
+        path_readings: facts.path.iter().map(|reading| printable(reading.as_bytes())).collect(),
+        route: facts.route.ok().map(|route| route.name.into()),
+        error: facts.route.err().map(|error| error.to_string()),
         rules: rules.collect(),
     };
     args.report.show(&explanation, in_text)
@@ -109,10 +103,10 @@ impl Args {
     }
 }
 
-fn explain_rule(rule: &Rule, application: Application<'_>, view: &View<'_>) -> RuleExplanation {
+fn explain_rule(rule: &Rule, claim: Result<Claim<'_>, NoClaim>, facts: &Facts<'_>) -> RuleExplanation {
     let name = rule.name.clone();
-    let reason = match application {
-        Application::Applies(claim) => {
+    let reason = match claim {
+        Ok(claim) => {
             return RuleExplanation {
                 name,
                 applies: true,
@@ -123,19 +117,19 @@ fn explain_rule(rule: &Rule, application: Application<'_>, view: &View<'_>) -> R
                 cost: (claim.cost > 0).then_some(claim.cost),
             };
         }
-        Application::Exempt => "the client is exempt".into(),
-        Application::Unmatched => {
+        Err(NoClaim::Exempt) => "the client is exempt".into(),
+        Err(NoClaim::Unmatched) => {
             let mut fields: Vec<_> =
-                rule.matches.iter().filter_map(|matcher| matcher.mismatch(view, Quantifier::Any)).collect();
+                rule.matches.iter().filter_map(|matcher| matcher.mismatch(facts, Quantifier::Any)).collect();
             fields.dedup();
             format!("its `match` does not hold for the {}", fields.join(" or the "))
         }
-        Application::Excepted => "its `except` holds".into(),
-        Application::Skipped(part) => format!("it is skipped, because {part} is missing"),
-        Application::Faulty(fault) if rule.dry_run => {
-            format!("{fault}, which would get 400 were this not a dry run")
+        Err(NoClaim::Excepted) => "its `except` holds".into(),
+        Err(NoClaim::Skipped(error)) => format!("it is skipped, because {error}"),
+        Err(NoClaim::BadKey(error)) if rule.dry_run => {
+            format!("{error}, which would get 400 were this not a dry run")
         }
-        Application::Faulty(fault) => format!("{fault}, so the request gets 400"),
+        Err(NoClaim::BadKey(error)) => format!("{error}, so the request gets 400"),
     };
     RuleExplanation { name, reason, ..RuleExplanation::default() }
 }

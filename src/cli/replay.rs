@@ -25,7 +25,7 @@ pub struct Args {
 
 pub fn run(settings: &Settings, args: &Args) -> anyhow::Result<String> {
     let config = settings.load()?;
-    let summary = with_progress(&args.logs, |inputs| replay(config, inputs))?;
+    let summary = with_progress(&args.logs, |inputs| replay(config.policy, inputs))?;
     args.report.show(&summary, in_text)
 }
 
@@ -76,11 +76,11 @@ fn in_text(summary: &Summary) -> String {
         "\nRequests in each {}, in UTC: ░ passed, █ refused",
         in_words(summary.timeline_seconds * SECOND).trim_start_matches("1 ")
     );
-    let most = summary.timeline.iter().map(|slot| slot.requests).max().unwrap_or(0);
-    for slot in &summary.timeline {
-        let time = Timestamp::from_second(slot.start as i64).unwrap_or_default().strftime("%Y-%m-%d %H:%M");
-        let bars = bar(slot.requests - slot.refused, most, "░") + &bar(slot.refused, most, "█");
-        let _ = writeln!(text, "  {time}  {bars:42} {} ({} refused)", slot.requests, slot.refused);
+    let most = summary.timeline.iter().map(|interval| interval.requests).max().unwrap_or(0);
+    for interval in &summary.timeline {
+        let time = Timestamp::from_second(interval.start as i64).unwrap_or_default().strftime("%Y-%m-%d %H:%M");
+        let bars = bar(interval.requests - interval.refused, most, "░") + &bar(interval.refused, most, "█");
+        let _ = writeln!(text, "  {time}  {bars:42} {} ({} refused)", interval.requests, interval.refused);
     }
 
     for (name, rule) in summary.rules.iter().filter(|(_, rule)| rule.nearness.iter().any(|&count| count > 0)) {

@@ -31,7 +31,7 @@ pub fn run(settings: &Settings, args: &Args) -> anyhow::Result<String> {
     let client = load(&format!("{head}\n[rule.any]\nlimit = '1/s'"))?.policy.client;
     let advice = with_progress(&logs, |inputs| survey(&client, inputs))?;
     let config = load(&write_file(&head, &advice, None))?;
-    let summary = with_progress(&logs, |inputs| replay(config, inputs))?;
+    let summary = with_progress(&logs, |inputs| replay(config.policy, inputs))?;
     let file = write_file(&head, &advice, Some(&summary));
     args.report.show(&json!({ "config": file, "thin": advice.thin, "replay": summary }), |_| file.clone())
 }

@@ -2,18 +2,18 @@
 
 use std::fmt::{self, Write};
 
-use super::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging, Kind, Policy, Route, Rule};
+use super::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging, Kind, Policy, Rule};
 use crate::{
-    algorithm::{Meter, in_words},
-    request::{Matcher, Part},
+    algorithm::{MILLISECOND, Meter, in_words},
+    request::{KeyPart, Matcher},
 };
 
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let any_of = |matchers: &[Matcher]| matchers.iter().map(Matcher::to_string).collect::<Vec<_>>().join(", or ");
         let whom = match &self.key.0[..] {
-            [Part::Ip] => "for each address".into(),
-            [Part::Global] => "for all clients together".into(),
+            [KeyPart::Ip] => "for each address".into(),
+            [KeyPart::Global] => "for all clients together".into(),
             _ => format!("for each {}", self.key),
         };
         match &self.kind {
@@ -28,7 +28,9 @@ impl fmt::Display for Rule {
         f.write_char('.')?;
         match &self.kind {
             Kind::Budget(budget) => budget.write_details(f)?,
-            Kind::Places { max_wait: wait @ 1.., .. } => write!(f, " The rest wait up to {}.", in_words(*wait))?,
+            Kind::Places { max_wait, .. } if !max_wait.is_zero() => {
+                write!(f, " The rest wait up to {}.", in_words(*max_wait))?
+            }
             _ => {}
         }
         f.write_str(if self.dry_run { " A dry run: it refuses nothing." } else { "" })
@@ -42,7 +44,7 @@ impl Budget {
             _ if self.charging == Charging::AppTime => {
                 format!("{} of the app's time in {}", in_words(rate.count * APP_TIME_TOKEN), in_words(rate.period))
             }
-            (Algorithm::TokenBucket, Meter::Bucket(bucket)) if bucket.step > 1 => {
+            (Algorithm::TokenBucket, Meter::Bucket(bucket)) if !bucket.is_continuous() => {
                 format!("{rate} (token-bucket, burst {}, {} at a time)", bucket.size, bucket.gain)
             }
             (Algorithm::TokenBucket, _) => format!("{rate} (token-bucket, burst {})", meter.size()),
@@ -60,8 +62,8 @@ impl Budget {
                 write!(f, " Counts only answers {}.", statuses.iter().map(name).collect::<Vec<_>>().join(", "))?;
             }
             header.iter().try_for_each(|header| write!(f, " The app may state the cost in {header}."))?;
-        } else if self.allowance.max_wait > 0 {
-            write!(f, " Holds a request up to {}.", in_words(self.allowance.max_wait / 1000 * 1000))?;
+        } else if !self.allowance.max_wait.is_zero() {
+            write!(f, " Holds a request up to {}.", in_words(self.allowance.max_wait / MILLISECOND * MILLISECOND))?;
         }
         if self.cost > 1 {
             write!(f, " A request costs {}.", self.cost)?;
@@ -84,20 +86,12 @@ impl Budget {
         let Allowance { rate, meter, .. } = self.allowance;
         match meter {
             _ if self.algorithm == Algorithm::FixedWindow => 2 * rate.count,
-            Meter::Bucket(bucket) if bucket.step > 1 => bucket.size + rate.period.div_ceil(bucket.step) * bucket.gain,
+            Meter::Bucket(bucket) if !bucket.is_continuous() => {
+                bucket.size + rate.period.div_ceil(bucket.step) * bucket.gain
+            }
             Meter::Bucket(bucket) => bucket.size + rate.count - 1,
             Meter::Window(window) => window.count,
         }
-    }
-}
-
-impl fmt::Display for Route {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let requests =
-            Matcher { hosts: self.selector.hosts.clone(), paths: self.selector.paths.clone(), ..Matcher::default() };
-        let members: Vec<_> = self.upstream.members.iter().map(ToString::to_string).collect();
-        write!(f, "forwards {requests} to {}", members.join(" and "))?;
-        self.upstream.concurrency.iter().try_for_each(|count| write!(f, ", {count} at once"))
     }
 }
 
@@ -111,11 +105,11 @@ pub fn warnings(Policy { rules, client, .. }: &Policy) -> Vec<String> {
         _ => true,
     };
     let per_address = |rule: &&Rule| {
-        rule.key.0.iter().all(Part::is_address) && rule.budget().is_some_and(counts_guesses) && !rule.dry_run
+        rule.key.0.iter().all(KeyPart::is_address) && rule.budget().is_some_and(counts_guesses) && !rule.dry_run
     };
     let covered = |rule: &Rule| rules.iter().filter(per_address).any(|guard| covers(guard, rule));
     let warning = |rule: &Rule| {
-        let risk = if rule.key.0.iter().any(Part::is_value) {
+        let risk = if rule.key.0.iter().any(KeyPart::is_value) {
             "a client can invent values for its key, and each gets a fresh budget"
         } else if !rule.key.tells_clients_apart() {
             "one client can use up a budget that all share"

@@ -16,7 +16,7 @@ use super::{
     fields::{Field, home_of},
     source::{Source, expand},
 };
-use crate::algorithm::{Micros, parse_span};
+use crate::algorithm::{Span, parse_span};
 
 /// A value, and the name that it was given under.
 #[derive(Clone, Copy)]
@@ -89,12 +89,13 @@ impl<'a> Node<'a> {
         self.choice(&[("true", true), ("false", false)])
     }
 
-    pub fn span(&self) -> Option<Micros> {
+    pub fn span(&self) -> Option<Span> {
         self.with(parse_span)
     }
 
-    pub fn positive_span(&self) -> Option<Micros> {
-        self.span().filter(|&span| self.require(span > 0, format!("`{}` must be more than zero", self.name)).is_some())
+    pub fn positive_span(&self) -> Option<Span> {
+        self.span()
+            .filter(|&span| self.require(!span.is_zero(), format!("`{}` must be more than zero", self.name)).is_some())
     }
 
     /// One of some words, in any letter case and with `_` for `-`.
@@ -155,7 +156,7 @@ impl<'a> Node<'a> {
     }
 
     /// A table that has only the given fields.
-    pub fn table(&self, fields: &[Field]) -> Option<Table<'a>> {
+    pub fn table(&self, fields: &'static [Field]) -> Option<Section<'a>> {
         let names: Vec<&str> = fields.iter().map(|field| field.name).collect();
         let (entries, unknown): (Vec<_>, Vec<_>) =
             self.entries().into_iter().partition(|entry| names.contains(&entry.name));
@@ -165,7 +166,7 @@ impl<'a> Node<'a> {
             let message = format!("unknown key `{}`: {fix}", entry.name.escape_debug());
             self.source.reject(entry.name_span(), message);
         }
-        self.is_table().then_some(Table { node: *self, entries, misspelt: !unknown.is_empty() })
+        self.is_table().then_some(Section { node: *self, fields, entries, misspelt: !unknown.is_empty() })
     }
 
     /// The name of a rule, route or tier. It appears in logs, labels and Redis keys as it is.
@@ -187,14 +188,16 @@ pub(super) fn suggest(word: &str, names: &[&str]) -> String {
 }
 
 /// A table with known fields.
-pub(super) struct Table<'a> {
+pub(super) struct Section<'a> {
     node: Node<'a>,
+    fields: &'static [Field],
     entries: Vec<Node<'a>>,
     misspelt: bool,
 }
 
-impl<'a> Table<'a> {
+impl<'a> Section<'a> {
     pub fn get(&self, name: &str) -> Option<Node<'a>> {
+        debug_assert!(self.fields.iter().any(|field| field.name == name), "`{name}` is missing from fields.rs");
         self.entries.iter().find(|entry| entry.name == name).copied()
     }
 

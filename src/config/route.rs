@@ -8,17 +8,16 @@ use rustls::{ClientConfig, pki_types::ServerName};
 
 use super::{
     Listen, fields,
-    node::{Node, Table},
+    node::{Node, Section},
     tls,
 };
 use crate::{
-    algorithm::{MINUTE, Micros, SECOND},
-    request::{Destination, Selector},
+    algorithm::{MINUTE, SECOND, Span},
+    request::{DEFAULT_ROUTE, Matcher, Selector},
 };
 
 #[derive(Clone, Debug)]
 pub struct Route {
-    pub name: String,
     pub selector: Selector,
     pub upstream: Upstream,
 }
@@ -32,10 +31,10 @@ pub struct Upstream {
     pub host_header: HostHeader,
     pub forwarded_headers: bool,
     pub max_body: Option<u64>,
-    pub response_timeout: Micros,
+    pub response_timeout: Span,
     pub concurrency: Option<usize>,
     pub queue: usize,
-    pub max_wait: Micros,
+    pub max_wait: Span,
 }
 
 /// One URL of an upstream.
@@ -61,20 +60,24 @@ pub enum HostHeader {
     Named(HeaderValue),
 }
 
-impl Upstream {
-    /// Whether any URL has a path, which is put before each request's.
-    pub fn is_confined(&self) -> bool {
-        self.members.iter().any(|member| !member.prefix.is_empty())
+impl Route {
+    fn new(selector: Selector, upstream: Upstream) -> Self {
+        let confined = upstream.members.iter().any(|member| !member.prefix.is_empty());
+        Self { selector: Selector { confined, ..selector }, upstream }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.selector.name
     }
 }
 
-impl Destination for Route {
-    fn selector(&self) -> &Selector {
-        &self.selector
-    }
-
-    fn is_confined(&self) -> bool {
-        self.upstream.is_confined()
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let requests =
+            Matcher { hosts: self.selector.hosts.clone(), paths: self.selector.paths.clone(), ..Matcher::default() };
+        let members: Vec<_> = self.upstream.members.iter().map(ToString::to_string).collect();
+        write!(f, "forwards {requests} to {}", members.join(" and "))?;
+        self.upstream.concurrency.iter().try_for_each(|count| write!(f, ", {count} at once"))
     }
 }
 
@@ -91,10 +94,10 @@ impl fmt::Display for Member {
 }
 
 /// The names that a matcher's `route` may use.
-pub(super) fn names(file: &Table<'_>) -> Vec<String> {
+pub(super) fn names(file: &Section<'_>) -> Vec<String> {
     let named = file.get("route").map(|routes| routes.entries()).unwrap_or_default();
     file.has("upstream")
-        .then_some("default")
+        .then_some(DEFAULT_ROUTE)
         .into_iter()
         .chain(named.iter().map(|route| route.name))
         .map(Into::into)
@@ -102,24 +105,20 @@ pub(super) fn names(file: &Table<'_>) -> Vec<String> {
 }
 
 /// `own` is where Penstock itself listens.
-pub(super) fn read_all(file: &Table<'_>, own: &[Listen]) -> Vec<Route> {
+pub(super) fn read_all(file: &Section<'_>, own: &[Listen]) -> Vec<Route> {
     if names(file).is_empty() {
         file.reject("there is no upstream: add upstream = \"http://localhost:3000\" at the top, above any [heading]");
     }
     let default = file.read("upstream", |node| upstream(node, own));
-    let mut routes = Vec::from_iter(default.map(|upstream| Route {
-        name: "default".into(),
-        selector: Selector::default(),
-        upstream,
-    }));
+    let mut routes = Vec::from_iter(default.map(|upstream| Route::new(Selector::default(), upstream)));
     for node in file.get("route").map(|routes| routes.entries()).unwrap_or_default() {
         let Some(route) = route(node, own) else { continue };
         if let Some(other) =
-            routes.iter().find(|other| other.name == route.name || overlap(&other.selector, &route.selector))
+            routes.iter().find(|other| other.name() == route.name() || overlap(&other.selector, &route.selector))
         {
             node.reject(format!(
                 "this has the name, or a host and path, of the route `{}`: give it its own",
-                other.name
+                other.name()
             ));
         }
         routes.push(route);
@@ -140,8 +139,10 @@ fn route(node: Node<'_>, own: &[Listen]) -> Option<Route> {
     let selector = Selector {
         hosts: table.read("host", |node| node.each(|item| item.parse())).unwrap_or_default(),
         paths: table.read("path", |node| node.each(|item| item.parse())).unwrap_or_default(),
+        name: node.label()?,
+        confined: false,
     };
-    Some(Route { name: node.label()?, selector, upstream: upstream(table.need("upstream")?, own)? })
+    Some(Route::new(selector, upstream(table.need("upstream")?, own)?))
 }
 
 fn upstream(node: Node<'_>, own: &[Listen]) -> Option<Upstream> {

@@ -1,9 +1,11 @@
 //! `[rule.NAME]`.
 
-use super::{APP_TIME_TOKEN, Budget, Charging, Refusal, budget, fields, matcher, node::Node, refusal};
+use http::HeaderName;
+
+use super::{APP_TIME_TOKEN, Budget, Charging, Refusal, fields, limit, matcher, node::Node, refusal};
 use crate::{
-    algorithm::{MILLISECOND, Micros},
-    request::{KeySpec, Matcher, OnMissingKey, Part, Quantifier, View},
+    algorithm::{MILLISECOND, Span},
+    request::{Facts, KeyPart, KeySpec, Matcher, OnMissingKey, Quantifier},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,7 +28,7 @@ pub enum Kind {
     /// `concurrency`.
     Places {
         count: u64,
-        max_wait: Micros,
+        max_wait: Span,
     },
     Deny,
 }
@@ -36,14 +38,22 @@ impl Rule {
         if let Kind::Budget(budget) = &self.kind { Some(budget) } else { None }
     }
 
+    /// The header in which the app's answer may state the cost.
+    pub fn cost_header(&self) -> Option<&HeaderName> {
+        match &self.budget()?.charging {
+            Charging::OnAnswer { header, .. } => header.as_ref(),
+            Charging::OnArrival | Charging::AppTime => None,
+        }
+    }
+
     /// Whether `match` holds for some reading of the request.
-    pub fn matches(&self, view: &View<'_>) -> bool {
-        self.matches.is_empty() || self.matches.iter().any(|matcher| matcher.mismatch(view, Quantifier::Any).is_none())
+    pub fn matches(&self, facts: &Facts<'_>) -> bool {
+        self.matches.is_empty() || self.matches.iter().any(|matcher| matcher.mismatch(facts, Quantifier::Any).is_none())
     }
 
     /// Whether `except` holds for every reading of the request.
-    pub fn excepts(&self, view: &View<'_>) -> bool {
-        self.excepts.iter().any(|matcher| matcher.mismatch(view, Quantifier::All).is_none())
+    pub fn excepts(&self, facts: &Facts<'_>) -> bool {
+        self.excepts.iter().any(|matcher| matcher.mismatch(facts, Quantifier::All).is_none())
     }
 
     /// What operators see the rule's amounts in, and how many tokens make one of that.
@@ -66,10 +76,10 @@ pub(super) fn read(node: Node<'_>, shared: &Refusal, routes: &[String]) -> Optio
     let table = node.table(fields::RULE)?;
     let matchers = |field| table.read(field, |node| node.each(|item| matcher::read(item, routes))).unwrap_or_default();
     let (matches, excepts) = (matchers("match"), matchers("except"));
-    let key = KeySpec(table.read("key", |node| node.each(|item| item.parse())).unwrap_or(vec![Part::Ip]));
+    let key = KeySpec(table.read("key", |node| node.each(|item| item.parse())).unwrap_or(vec![KeyPart::Ip]));
     let choices = [("ip", OnMissingKey::Ip), ("skip", OnMissingKey::Skip), ("refuse", OnMissingKey::Refuse)];
     let on_missing_key = table.read("on_missing_key", |node| node.choice(&choices)).unwrap_or(OnMissingKey::Ip);
-    if on_missing_key != OnMissingKey::Ip && !key.0.iter().any(Part::is_value) {
+    if on_missing_key != OnMissingKey::Ip && !key.0.iter().any(KeyPart::is_value) {
         table.forbid(&["on_missing_key"], "only a header, cookie, query or bearer key can be missing");
     }
     let dry_run = table.read("dry_run", |node| node.boolean()).unwrap_or(false);
@@ -80,19 +90,19 @@ pub(super) fn read(node: Node<'_>, shared: &Refusal, routes: &[String]) -> Optio
             &["concurrency", "app_time", "deny"],
             "a rule has one of limit, concurrency, app_time and deny; write two rules",
         );
-        budget::read_limit(&table, limit, &key).map(|budget| Kind::Budget(budget.into()))
+        limit::read_limit(&table, limit, &key).map(|budget| Kind::Budget(budget.into()))
     } else if let Some(app_time) = table.get("app_time") {
         only(
             &["app_time", "key", "on_missing_key", "ban_for"],
             "an `app_time` rule charges time, and is always a token bucket",
         );
-        budget::read_app_time(&table, app_time, &key).map(|budget| Kind::Budget(budget.into()))
+        limit::read_app_time(&table, app_time, &key).map(|budget| Kind::Budget(budget.into()))
     } else if let Some(count) = table.get("concurrency") {
         only(
             &["concurrency", "key", "on_missing_key", "max_wait"],
             "a `concurrency` rule counts requests in flight, and has no budget",
         );
-        let max_wait = table.read("max_wait", |node| node.span()).unwrap_or(0);
+        let max_wait = table.read("max_wait", |node| node.span()).unwrap_or_default();
         count.integer(1..=1_000_000_000).map(|count| Kind::Places { count, max_wait })
     } else if let Some(deny) = table.get("deny") {
         only(&["deny"], "a `deny` rule counts nothing");

@@ -1,4 +1,4 @@
-//! The settings of the server itself: ports, `[client]`, `[timeouts]`, `[admin]` and `[log]`.
+//! The settings of the server itself: ports, `[timeouts]`, `[admin]` and `[log]`.
 
 use std::{
     fmt,
@@ -11,11 +11,16 @@ use std::{
 use tracing::Level;
 
 use super::{
-    Ports, fields, lists,
-    matcher::header_name,
-    node::{Node, Table},
+    fields,
+    node::{Node, Section},
 };
-use crate::request::ClientPolicy;
+
+/// Where a proxy listens: all that commands need in order to find it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ports {
+    pub listen: Vec<Listen>,
+    pub admin: Option<Admin>,
+}
 
 /// An address to listen on.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -90,11 +95,11 @@ impl Default for Timeouts {
 pub struct Log {
     pub level: Level,
     pub json: bool,
-    pub access: Option<AccessLog>,
+    pub access: Option<AccessLogTarget>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum AccessLog {
+pub enum AccessLogTarget {
     Stdout,
     File(PathBuf),
 }
@@ -105,7 +110,7 @@ impl Default for Log {
     }
 }
 
-pub(super) fn ports(file: &Table<'_>, overriding: &[Listen]) -> Ports {
+pub(super) fn ports(file: &Section<'_>, overriding: &[Listen]) -> Ports {
     let listed = file.read("listen", |node| node.each(|item| item.parse())).unwrap_or(vec![Listen::everywhere(8080)]);
     Ports { listen: if overriding.is_empty() { listed } else { overriding.into() }, admin: file.read("admin", admin) }
 }
@@ -126,30 +131,9 @@ fn admin(node: Node<'_>) -> Option<Admin> {
     })
 }
 
-/// `[client]`, and whether it turns on the PROXY protocol.
-pub(super) fn client(file: &Table<'_>) -> (ClientPolicy, bool) {
-    let default = ClientPolicy::default();
-    let Some(table) = file.read("client", |node| node.table(fields::CLIENT)) else {
-        return (default, false);
-    };
-    let policy = ClientPolicy {
-        trusted_proxies: table.read("trusted_proxies", lists::addresses).unwrap_or_default(),
-        ip_header: table.read("ip_header", |node| node.with(header_name)).unwrap_or(default.ip_header.clone()),
-        ipv6_prefix: table.read("ipv6_prefix", |node| node.integer(1..=128)).unwrap_or(default.ipv6_prefix),
-        exempt: table.read("exempt", lists::addresses).unwrap_or_default(),
-    };
-    let proxy_protocol = table.read("proxy_protocol", |node| node.boolean()).unwrap_or(false);
-    for (name, set) in [("proxy_protocol", proxy_protocol), ("ip_header", policy.ip_header != default.ip_header)] {
-        if set && !table.has("trusted_proxies") {
-            table.forbid(&[name], "it is believed from `trusted_proxies` only, and there are none");
-        }
-    }
-    (policy, proxy_protocol)
-}
-
 pub(super) fn timeouts(node: Node<'_>) -> Option<Timeouts> {
     let (table, default) = (node.table(fields::TIMEOUTS)?, Timeouts::default());
-    let read = |name, default| table.read(name, |node| node.positive_span()).map_or(default, Duration::from_micros);
+    let read = |name, default| table.read(name, |node| node.positive_span()).map_or(default, Duration::from);
     Some(Timeouts {
         header: read("header", default.header),
         idle: read("idle", default.idle),
@@ -166,13 +150,13 @@ pub(super) fn log(node: Node<'_>) -> Option<Log> {
         level: table.read("level", |node| node.choice(&levels)).unwrap_or(Level::INFO),
         json: table.read("format", |node| node.choice(&[("text", false), ("json", true)])).unwrap_or(false),
         access: table.read("access", |node| match node.text()?.to_ascii_lowercase().as_str() {
-            "stdout" | "true" | "-" => Some(AccessLog::Stdout),
+            "stdout" | "true" | "-" => Some(AccessLogTarget::Stdout),
             "false" | "off" | "none" | "" => None,
-            "stderr" => Some(AccessLog::File("/dev/stderr".into())),
+            "stderr" => Some(AccessLogTarget::File("/dev/stderr".into())),
             _ => {
                 let path = node.path()?;
                 let has_folder = path.parent().is_none_or(|folder| folder.as_os_str().is_empty() || folder.is_dir());
-                node.require(has_folder, "the folder for this log does not exist").map(|()| AccessLog::File(path))
+                node.require(has_folder, "the folder for this log does not exist").map(|()| AccessLogTarget::File(path))
             }
         }),
     })

@@ -15,7 +15,7 @@ use toml::{
 
 use super::{
     ConfigError, Origin, fields,
-    node::{Node, Table},
+    node::{Node, Section},
 };
 
 /// The largest file that is read. A list of a million keys fits.
@@ -47,7 +47,7 @@ pub(super) struct Source {
 
 impl Source {
     /// Parses `origin` and gives its top table to `read`, whose result counts if it finds no mistake.
-    pub fn read<T>(origin: &Origin, read: impl FnOnce(&Table<'_>) -> T) -> (Result<T, ConfigError>, Stamps) {
+    pub fn read<T>(origin: &Origin, read: impl FnOnce(&Section<'_>) -> T) -> (Result<T, ConfigError>, Stamps) {
         let source = Self::new(origin);
         let result = source.text(origin).and_then(|text| {
             let value = match DeTable::parse(&text) {
@@ -65,7 +65,7 @@ impl Source {
     }
 
     /// Gives `read` whatever can be made of `origin`, mistakes and all.
-    pub fn skim<T>(origin: &Origin, read: impl FnOnce(&Table<'_>) -> T) -> Result<T, ConfigError> {
+    pub fn skim<T>(origin: &Origin, read: impl FnOnce(&Section<'_>) -> T) -> Result<T, ConfigError> {
         let source = Self::new(origin);
         let text = source.text(origin)?;
         source
@@ -85,7 +85,7 @@ impl Source {
         }
     }
 
-    fn visit<T>(&self, table: Spanned<DeTable<'_>>, read: impl FnOnce(&Table<'_>) -> T) -> Option<T> {
+    fn visit<T>(&self, table: Spanned<DeTable<'_>>, read: impl FnOnce(&Section<'_>) -> T) -> Option<T> {
         let document = Spanned::new(0..0, DeValue::Table(table.into_inner()));
         Node::root(self, &document).table(fields::FILE).map(|file| read(&file))
     }

@@ -3,7 +3,7 @@
 use std::{fmt, path::PathBuf};
 
 use super::{fields, node::Node};
-use crate::algorithm::{MILLISECOND, Micros};
+use crate::algorithm::{MILLISECOND, Span};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct StoreConfig {
@@ -26,7 +26,7 @@ pub struct RedisConfig {
     /// `host:port` of the server, of some cluster nodes, or of the sentinels.
     pub nodes: Vec<String>,
     pub prefix: String,
-    pub timeout: Micros,
+    pub timeout: Span,
     pub on_error: OnError,
     secure: bool,
     /// `user:password@`, or empty.

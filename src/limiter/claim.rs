@@ -1,106 +1,252 @@
-//! From a request to what it asks of each rule: matching, keys, tiers and costs.
+//! What a request asks of one rule, and what the rule says.
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
-use super::{Enforcer, Limiter};
+use super::{
+    outcome::Outcome,
+    permit::{Permit, PermitKind},
+    response::RETRY_HINT,
+    rule::ActiveRule,
+};
 use crate::{
-    config::Kind,
-    request::{Identity, Key, KeyFault, OnMissingKey, Part, View},
+    algorithm::{Span, Timestamp},
+    config::{Charging, Kind},
+    request::{Facts, Identity, Key, KeyError, OnMissingKey},
+    store::{Charge, CheckResult, CheckStatus, Mode},
 };
 
-/// What a request asks of one rule.
+/// What a request asks of one rule: a cost, under a key.
 pub struct Claim<'a> {
-    pub enforcer: &'a Arc<Enforcer>,
+    pub rule: &'a Arc<ActiveRule>,
     pub key: Key,
     /// The index of the key's tier.
     pub tier: Option<usize>,
     pub cost: u64,
+    /// What the rule counts once the request is decided. Nothing, if only other rules refused it.
+    pub outcome: Option<Outcome>,
+    /// What the rule said when it was last asked.
+    pub(super) result: CheckResult,
+    /// How long the rule makes the request wait. With a vacant turn, that is less than `result` says.
+    pub(super) delay: Span,
     /// What the key is made of, unless only its fingerprint is known.
-    pub identity: Option<Identity<'a>>,
+    identity: Option<Identity<'a>>,
+    permit: Option<Permit>,
 }
 
-pub type Claims<'a> = SmallVec<[Claim<'a>; 2]>;
-
-/// How a rule bears on a request.
-pub enum Application<'a> {
-    Applies(Claim<'a>),
+/// Why a request has no claim on a rule.
+pub enum NoClaim {
     Exempt,
     Unmatched,
     Excepted,
     /// The key is missing, and the rule says to skip, or the request is a preflight.
-    Skipped(Part),
-    /// The request cannot be keyed, and is turned away.
-    Faulty(KeyFault),
+    Skipped(KeyError),
+    /// The request cannot be keyed, and is rejected unless the rule is in a dry run.
+    BadKey(KeyError),
 }
 
-/// A request that a rule cannot key.
-pub struct BadKey<'a> {
-    pub enforcer: &'a Enforcer,
-    pub fault: KeyFault,
-}
+impl<'a> Claim<'a> {
+    pub fn new(rule: &'a Arc<ActiveRule>, facts: &'a Facts<'_>) -> Result<Self, NoClaim> {
+        let config = &rule.config;
+        match facts.client {
+            Some(client) if client.exempt => return Err(NoClaim::Exempt),
+            None if config.matchers().any(|matcher| matcher.addresses.is_some()) => {
+                return Err(NoClaim::BadKey(KeyError::NoAddress));
+            }
+            _ => {}
+        }
+        if !config.matches(facts) {
+            return Err(NoClaim::Unmatched);
+        }
+        if config.excepts(facts) {
+            return Err(NoClaim::Excepted);
+        }
+        let identity = match config.key.identify(facts, config.on_missing_key) {
+            Ok(identity) => identity,
+            Err(error @ KeyError::Missing(_))
+                if config.on_missing_key == OnMissingKey::Skip || facts.is_preflight() =>
+            {
+                return Err(NoClaim::Skipped(error));
+            }
+            // A `deny` rule has a key only to say whom it denied.
+            Err(_) if config.kind == Kind::Deny => return Ok(Self::with_key(rule, Key(0), None, facts)),
+            Err(error) => return Err(NoClaim::BadKey(error)),
+        };
+        let address = facts.client.filter(|client| !client.obscured).map(|client| client.address);
+        let tier = config.budget().and_then(|budget| budget.tier_of(&identity, address));
+        let mut claim = Self::with_key(rule, identity.key(), tier, facts);
+        claim.identity = Some(identity);
+        Ok(claim)
+    }
 
-impl Claim<'_> {
+    /// The claim of a request whose fingerprint and tier are known already, as from a log.
+    pub fn with_key(rule: &'a Arc<ActiveRule>, key: Key, tier: Option<usize>, facts: &Facts<'_>) -> Self {
+        let cost = rule.config.budget().map_or(1, |budget| budget.cost_of(&facts.path));
+        Self {
+            rule,
+            key,
+            tier,
+            cost,
+            outcome: None,
+            result: CheckResult::PASS,
+            delay: Span::ZERO,
+            identity: None,
+            permit: None,
+        }
+    }
+
     /// The key as operators see it.
     pub fn label(&self) -> String {
         self.identity.as_ref().map_or_else(|| self.key.to_string(), Identity::label)
     }
 
-    pub fn tier_name(&self) -> Option<&str> {
-        Some(&self.enforcer.rule.budget()?.tiers[self.tier?].name)
+    pub fn tier_name(&self) -> Option<&'a str> {
+        Some(&self.rule.config.budget()?.tiers[self.tier?].name)
     }
-}
 
-impl Enforcer {
-    pub fn apply<'a>(self: &'a Arc<Self>, view: &'a View<'_>) -> Application<'a> {
-        let rule = &self.rule;
-        match view.client {
-            Some(client) if client.exempt => return Application::Exempt,
-            None if rule.matchers().any(|matcher| matcher.addresses.is_some()) => {
-                return Application::Faulty(KeyFault::NoAddress);
-            }
-            _ if !rule.matches(view) => return Application::Unmatched,
-            _ if rule.excepts(view) => return Application::Excepted,
-            _ => {}
+    /// Whether what the rule says counts, and is no dry run.
+    pub(super) fn is_enforced(&self) -> bool {
+        !self.rule.config.dry_run
+    }
+
+    /// How long the rule lets the request wait.
+    pub(super) fn max_wait(&self) -> Span {
+        match &self.rule.config.kind {
+            Kind::Places { max_wait, .. } => *max_wait,
+            Kind::Budget(budget) => budget.allowance_in(self.tier).map_or(Span::ZERO, |allowance| allowance.max_wait),
+            Kind::Deny => Span::ZERO,
         }
-        let identity = match rule.key.identify(view, rule.on_missing_key) {
-            Ok(identity) => identity,
-            Err(KeyFault::Missing(part)) if rule.on_missing_key == OnMissingKey::Skip || view.is_preflight() => {
-                return Application::Skipped(part);
-            }
-            // A `deny` rule has a key only to say whom it denied.
-            Err(_) if rule.kind == Kind::Deny => {
-                return Application::Applies(Claim {
-                    enforcer: self,
-                    key: Key(0),
-                    tier: None,
-                    cost: 0,
-                    identity: None,
-                });
-            }
-            Err(fault) => return Application::Faulty(fault),
-        };
-        let address = view.client.filter(|client| !client.obscured).map(|client| client.address);
-        let (tier, cost) =
-            rule.budget().map_or((None, 1), |budget| (budget.tier_of(&identity, address), budget.cost_of(&view.path)));
-        Application::Applies(Claim { enforcer: self, key: identity.key(), tier, cost, identity: Some(identity) })
     }
-}
 
-impl Limiter {
-    /// A claim for each rule that applies, in the order of the rules.
-    pub fn claims<'a>(&'a self, view: &'a View<'_>) -> Result<Claims<'a>, BadKey<'a>> {
-        let mut claims = Claims::new();
-        for enforcer in &self.rules {
-            match enforcer.apply(view) {
-                Application::Applies(claim) => claims.push(claim),
-                Application::Faulty(fault) if !enforcer.rule.dry_run => {
-                    return Err(BadKey { enforcer, fault });
+    fn is_charged_on_arrival(&self) -> bool {
+        self.rule.config.budget().is_some_and(|budget| budget.charging == Charging::OnArrival)
+    }
+
+    /// Whether the rule can give the request a later turn, and hold it until then.
+    pub(super) fn can_be_held(&self) -> bool {
+        self.is_charged_on_arrival() && !self.max_wait().is_zero()
+    }
+
+    /// The turn that it took over from a client that left.
+    pub(super) fn vacant_turn(&self) -> Option<Timestamp> {
+        match self.permit.as_ref()?.kind {
+            PermitKind::Turn(at) => Some(at),
+            _ => None,
+        }
+    }
+
+    /// The first step of a decision: takes a place, a reservation or a vacant turn on this node.
+    pub(super) fn take_permit(&mut self, now: Timestamp) {
+        let in_flight = &self.rule.in_flight;
+        self.result = CheckResult::PASS;
+        self.delay = Span::ZERO;
+        match self.rule.config.kind {
+            Kind::Deny => self.result.status = CheckStatus::Denied,
+            Kind::Places { count, max_wait } => match in_flight.try_add(self.key, 1, count) {
+                Some(_) => self.permit = Some(self.permit_of(PermitKind::Place)),
+                None if max_wait.is_zero() => {
+                    self.set_result(CheckResult::new(CheckStatus::Exhausted, RETRY_HINT), now)
                 }
-                _ => {}
+                None => self.result.status = CheckStatus::Blocked,
+            },
+            Kind::Budget(_) if !self.is_charged_on_arrival() => self.permit = Some(self.reserve()),
+            Kind::Budget(_) => {
+                if self.can_be_held()
+                    && let Some(at) = in_flight.take_turn(self.key, self.cost, now)
+                {
+                    self.permit = Some(self.permit_of(PermitKind::Turn(at)));
+                }
             }
         }
-        Ok(claims)
+    }
+
+    /// Reserving comes before asking the store, so that of two requests that race, the later sees
+    /// the earlier.
+    fn reserve(&self) -> Permit {
+        let is_limited = self.rule.handle(self.tier).is_some();
+        if is_limited
+            && self.cost > 0
+            && let Some(before) = self.rule.in_flight.try_add(self.key, self.cost, u64::MAX)
+        {
+            return self.permit_of(PermitKind::Reservation { amount: self.cost, before });
+        }
+        self.permit_of(PermitKind::Reservation { amount: 0, before: 0 })
+    }
+
+    fn permit_of(&self, kind: PermitKind) -> Permit {
+        Permit { rule: self.rule.clone(), key: self.key, tier: self.tier, cost: self.cost, kind }
+    }
+
+    /// Whether the rule has counts in the store for this key.
+    pub(super) fn has_charge(&self) -> bool {
+        self.rule.handle(self.tier).is_some()
+    }
+
+    /// The second step: what the store is to be asked, if anything.
+    pub(super) fn charge(&self) -> Option<Charge<'a>> {
+        let config = &self.rule.config;
+        let mode = match self.permit.as_ref().map(|permit| permit.kind) {
+            Some(PermitKind::Reservation { before, .. }) => Mode::Fit { reserved: before },
+            Some(PermitKind::Turn(_)) => Mode::Prepaid,
+            _ => Mode::Take { max_wait: self.max_wait() },
+        };
+        Some(Charge {
+            handle: self.rule.handle(self.tier)?,
+            key: self.key,
+            cost: self.cost,
+            mode,
+            ban_for: config.budget()?.ban_for,
+            dry_run: config.dry_run,
+            shared_key: !config.key.tells_clients_apart(),
+        })
+    }
+
+    /// The third step: takes the store's result.
+    pub(super) fn set_result(&mut self, result: CheckResult, now: Timestamp) {
+        self.result = result;
+        self.delay = result.wait;
+        if result.status == CheckStatus::Pass
+            && let Some(turn) = self.vacant_turn()
+        {
+            self.result.status = CheckStatus::Held;
+            self.delay = turn - now;
+        }
+    }
+
+    /// The last step for a request that passes: the permit for its ticket.
+    ///
+    /// `None` where nothing is left to do, so that most tickets are empty and cost nothing.
+    pub(super) fn grant(&mut self, request_is_held: bool, now: Timestamp) -> Option<Permit> {
+        // A dry run's refusal would not have reached the app, so it has nothing to keep or to settle.
+        if self.result.status.is_refusal() {
+            self.give_back(now);
+            return None;
+        }
+        if !self.is_charged_on_arrival() {
+            return self.permit.take();
+        }
+        let kind = if self.result.status == CheckStatus::Held && self.is_enforced() {
+            PermitKind::Turn(now + self.delay)
+        } else if request_is_held {
+            PermitKind::Tokens(now)
+        } else {
+            PermitKind::Spent
+        };
+        if let Some(mut permit) = self.permit.take() {
+            permit.kind = kind;
+            return Some(permit);
+        }
+        let has_quota_headers = self.rule.config.budget().is_some_and(|budget| budget.quota_headers);
+        (kind != PermitKind::Spent || has_quota_headers).then(|| self.permit_of(kind))
+    }
+
+    /// The last step for a request that does not pass.
+    pub(super) fn give_back(&mut self, now: Timestamp) {
+        let Some(permit) = self.permit.take() else { return };
+        if self.result.status == CheckStatus::Blocked {
+            // A blocked reservation frees nothing. Waking the queue for it would wake this very request.
+            permit.give_back_quietly(now);
+        } else {
+            permit.give_back_at(now);
+        }
     }
 }

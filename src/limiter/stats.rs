@@ -1,97 +1,86 @@
-//! What each rule has decided, and whom it refused most.
+//! What a rule has decided, and whom it refused most.
 
-use std::collections::HashMap;
+use std::{cmp::Reverse, collections::HashMap};
 
 use parking_lot::Mutex;
 
-use super::Claim;
+use super::outcome::Outcome;
 use crate::{
-    algorithm::{HOUR, Micros},
+    algorithm::{HOUR, Span, Timestamp},
     metrics::{Counters, Frequent, Striped},
     request::Key,
-    store::Ruling,
 };
 
 /// The keys that each thread keeps track of, for each rule.
 const TRACKED: usize = 128;
 
 /// A key that has not been refused for this long leaves the list, unless it is still banned.
-const REMEMBERED: Micros = HOUR;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Outcome {
-    Allowed,
-    Held,
-    Refused,
-    WouldRefuse,
-}
-
-impl Outcome {
-    pub const ALL: [Self; 4] = [Self::Allowed, Self::Held, Self::Refused, Self::WouldRefuse];
-
-    pub fn name(self) -> &'static str {
-        ["allowed", "held", "refused", "would_refuse"][self as usize]
-    }
-}
+const REMEMBERED: Span = HOUR;
 
 #[derive(Default)]
-pub struct Stats {
-    outcomes: Counters<4>,
-    refused: Striped<Mutex<Frequent<Key, Offender, TRACKED>>>,
+pub struct RuleStats {
+    /// In the order of [`Outcome::OF_RULES`].
+    outcomes: Counters<{ Outcome::OF_RULES.len() }>,
+    refusals: Striped<Mutex<Frequent<Key, KeyRefusals, TRACKED>>>,
 }
 
+/// One key's refusals since it entered the list.
 #[derive(Clone)]
-pub struct Offender {
+pub struct KeyRefusals {
     pub label: String,
-    /// Refusals since the key entered the list.
     pub count: u64,
-    pub last: Micros,
+    pub last: Timestamp,
     /// When the last refusal said to come back.
-    until: Micros,
+    retry_at: Timestamp,
 }
 
-impl Stats {
+impl RuleStats {
     pub(super) fn count(&self, outcome: Outcome) {
-        self.outcomes.add(outcome as usize, 1);
+        if let Some(index) = Outcome::OF_RULES.iter().position(|&counted| counted == outcome) {
+            self.outcomes.add(index, 1);
+        }
     }
 
-    /// Totals in the order of [`Outcome::ALL`].
-    pub fn totals(&self) -> [u64; 4] {
+    /// Totals in the order of [`Outcome::OF_RULES`].
+    pub fn totals(&self) -> [u64; Outcome::OF_RULES.len()] {
         self.outcomes.totals()
     }
 
-    /// True if the key was not on this thread's list.
-    pub(super) fn note_refusal(&self, claim: &Claim<'_>, ruling: Ruling, now: Micros) -> bool {
-        let mut refused = self.refused.own().lock();
-        refused.note(claim.key, || Offender { label: claim.label(), count: 0, last: now, until: now }).is_some_and(
-            |offender| {
-                (offender.count, offender.last, offender.until) =
-                    (offender.count + 1, now, now.checked_add(ruling.wait).unwrap_or(now));
-                offender.count == 1
-            },
-        )
+    /// True if this put the key on the thread's list.
+    pub(super) fn count_refusal(&self, key: Key, label: impl FnOnce() -> String, wait: Span, now: Timestamp) -> bool {
+        let mut list = self.refusals.own().lock();
+        let new = || KeyRefusals { label: label(), count: 0, last: now, retry_at: now };
+        let Some(refusals) = list.note(key, new) else { return false };
+        refusals.count += 1;
+        refusals.last = now;
+        refusals.retry_at = now + wait;
+        refusals.count == 1
     }
 
     /// The keys refused lately, the most refused first.
-    pub fn most_refused(&self) -> Vec<(Key, Offender)> {
-        let mut merged = HashMap::<Key, Offender>::new();
-        for stripe in self.refused.all() {
-            for (key, offender) in stripe.lock().iter() {
-                let sum = merged.entry(*key).or_insert_with(|| Offender { count: 0, ..offender.clone() });
-                (sum.count, sum.last) = (sum.count + offender.count, sum.last.max(offender.last));
+    pub fn most_refused(&self) -> Vec<(Key, KeyRefusals)> {
+        let mut merged = HashMap::<Key, KeyRefusals>::new();
+        for list in self.refusals.all() {
+            for (key, refusals) in list.lock().iter() {
+                let sum = merged.entry(*key).or_insert_with(|| KeyRefusals { count: 0, ..refusals.clone() });
+                sum.count += refusals.count;
+                sum.last = sum.last.max(refusals.last);
             }
         }
         let mut sorted = Vec::from_iter(merged);
-        sorted.sort_by_key(|(key, offender)| (std::cmp::Reverse(offender.count), *key));
+        sorted.sort_by_key(|(key, refusals)| (Reverse(refusals.count), *key));
         sorted
     }
 
     pub(super) fn forget(&self, key: Key) {
-        self.refused.all().for_each(|stripe| stripe.lock().retain(|other, _| *other != key));
+        for list in self.refusals.all() {
+            list.lock().retain(|other, _| *other != key);
+        }
     }
 
-    pub(super) fn sweep(&self, now: Micros) {
-        let recent = |offender: &Offender| now < offender.until.max(offender.last + REMEMBERED);
-        self.refused.all().for_each(|stripe| stripe.lock().retain(|_, offender| recent(offender)));
+    pub(super) fn sweep(&self, now: Timestamp) {
+        for list in self.refusals.all() {
+            list.lock().retain(|_, refusals| now < refusals.retry_at.max(refusals.last + REMEMBERED));
+        }
     }
 }

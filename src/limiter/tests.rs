@@ -2,7 +2,7 @@
 
 mod simulation;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::join_all};
 use http::{HeaderMap, Method, StatusCode, Uri};
@@ -10,12 +10,12 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::*;
 use crate::{
-    algorithm::{DAY, HOUR, MILLISECOND, MINUTE, SECOND},
-    config::Origin,
-    request::View,
+    algorithm::{DAY, HOUR, MICROSECOND, MILLISECOND, MINUTE, SECOND, Span, Timestamp},
+    config::{Origin, Policy},
+    request::{Facts, Key},
 };
 
-const START: Micros = 20_000 * DAY;
+const START: Timestamp = Timestamp::after_epoch(Span::from_days(20_000));
 
 fn policy(rules: &str) -> Policy {
     Origin::Text(rules.replace("; ", "\n")).load_policy().unwrap()
@@ -25,7 +25,30 @@ fn limiter(rules: &str) -> Limiter {
     Limiter::detached(policy(rules))
 }
 
-struct Request(Method, Uri, HeaderMap, u8);
+#[derive(Clone)]
+struct Request {
+    method: Method,
+    uri: Uri,
+    headers: HeaderMap,
+    /// The last byte of its address.
+    client: u8,
+}
+
+/// A verdict that borrows nothing. A rejection has its wait.
+enum Seen {
+    Pass(Ticket),
+    Wait(Box<Waiter>),
+    Reject(Option<Span>),
+}
+
+/// A claim that borrows nothing.
+struct SeenClaim {
+    rule: Arc<ActiveRule>,
+    key: Key,
+    tier: Option<usize>,
+    cost: u64,
+    delay: Span,
+}
 
 /// `line` is a method, a target and any headers as `name:value`.
 fn request(client: u8, line: &str) -> Request {
@@ -33,38 +56,63 @@ fn request(client: u8, line: &str) -> Request {
     let header = |word: &&str| {
         word.split_once(':').map(|(name, value)| (name.parse().unwrap(), value.replace('+', " ").parse().unwrap()))
     };
-    Request(
-        words[0].parse().unwrap(),
-        words[1].parse().unwrap(),
-        words[2..].iter().filter_map(header).collect(),
-        client,
-    )
+    let headers = words[2..].iter().filter_map(header).collect();
+    Request { method: words[0].parse().unwrap(), uri: words[1].parse().unwrap(), headers, client }
+}
+
+fn seen_claims(decision: &Decision<'_, '_>) -> Vec<SeenClaim> {
+    let seen = |claim: &Claim<'_>| SeenClaim {
+        rule: claim.rule.clone(),
+        key: claim.key,
+        tier: claim.tier,
+        cost: claim.cost,
+        delay: claim.delay,
+    };
+    decision.claims.iter().map(seen).collect()
 }
 
 impl Request {
-    fn view(&self, limiter: &Limiter) -> View<'_> {
-        View::new(&self.0, &self.1, &self.2, Some(limiter.client.identify([192, 0, 2, self.3].into(), &self.2)))
-            .unwrap()
+    fn facts<'a>(&'a self, limiter: &'a Limiter) -> Facts<'a> {
+        let client = limiter.identify([192, 0, 2, self.client].into(), &self.headers);
+        limiter.facts(&self.method, &self.uri, &self.headers, Some(client)).unwrap()
     }
 
-    fn decide(&self, limiter: &Limiter, now: Micros) -> Decision {
-        let view = self.view(limiter);
-        let claims = limiter.claims(&view).ok().unwrap();
-        limiter.decide(view.client, &claims, now).now_or_never().unwrap()
+    /// `None` if it gets 400.
+    fn claims(&self, limiter: &Limiter) -> Option<Vec<SeenClaim>> {
+        let facts = self.facts(limiter);
+        let admission = limiter.admission(&facts, |rule| Claim::new(rule, &facts)).ok()?;
+        Some(seen_claims(&admission.decision()))
     }
 
     /// The keys that it is counted under, or `None` if it gets 400.
     fn keys(&self, limiter: &Limiter) -> Option<Vec<Key>> {
-        Some(limiter.claims(&self.view(limiter)).ok()?.iter().map(|claim| claim.key).collect())
+        Some(self.claims(limiter)?.iter().map(|claim| claim.key).collect())
     }
 
-    async fn admit(&self, limiter: &Limiter) -> Option<Ticket> {
-        let view = self.view(limiter);
-        let claims = limiter.claims(&view).ok().unwrap();
-        let Verdict::Pass { mut ticket, .. } = limiter.admit(view.client, &claims, |_| {}).await.verdict else {
-            return None;
+    fn decide(&self, limiter: &Limiter, now: Timestamp, attempt: Attempt) -> (Seen, Vec<SeenClaim>) {
+        let facts = self.facts(limiter);
+        let mut admission = limiter.admission(&facts, |rule| Claim::new(rule, &facts)).ok().unwrap();
+        let verdict = match admission.decide(now, attempt).now_or_never().unwrap() {
+            Verdict::Pass(ticket) => Seen::Pass(ticket),
+            Verdict::Wait(waiter) => Seen::Wait(waiter),
+            Verdict::Reject(rejection) => Seen::Reject(rejection.wait),
         };
-        ticket.depart(limiter.shared.clock.now());
+        (verdict, seen_claims(&admission.decision()))
+    }
+
+    /// Its ticket, or the wait that it is told.
+    fn ticket(&self, limiter: &Limiter, now: Timestamp) -> Result<Ticket, Span> {
+        match self.decide(limiter, now, Attempt::Only).0 {
+            Seen::Pass(ticket) => Ok(ticket),
+            Seen::Reject(wait) => Err(wait.unwrap()),
+            Seen::Wait(_) => panic!("an only attempt never waits"),
+        }
+    }
+
+    /// Takes it through the limiter on tokio's clock, as far as sending it.
+    async fn admit(&self, limiter: &Limiter) -> Option<Ticket> {
+        let mut ticket = limiter.admit(&self.facts(limiter), |_| {}).await.ok()?;
+        ticket.on_send(limiter.now());
         Some(ticket)
     }
 }
@@ -73,27 +121,24 @@ impl Request {
 fn exchange(
     limiter: &Limiter,
     request: &Request,
-    now: Micros,
+    now: Timestamp,
     status: u16,
     headers: &str,
-    took: Micros,
-) -> Result<Micros, Micros> {
-    match request.decide(limiter, now).verdict {
-        Verdict::Pass { at, mut ticket } => {
-            ticket.depart(at);
-            let headers = self::request(0, &format!("GET / {headers}")).2;
-            drop(ticket.settle(Reply::Answered(StatusCode::from_u16(status).unwrap(), &headers), at + took));
-            Ok(at)
-        }
-        Verdict::Refuse(refused) | Verdict::Wait { otherwise: refused, .. } => Err(refused.wait.unwrap()),
-    }
+    took: Span,
+) -> Result<Timestamp, Span> {
+    let mut ticket = request.ticket(limiter, now)?;
+    let turn = ticket.turn();
+    ticket.on_send(turn);
+    let headers = self::request(0, &format!("GET / {headers}")).headers;
+    drop(ticket.on_reply(Reply::Answered(StatusCode::from_u16(status).unwrap(), &headers), turn + took));
+    Ok(turn)
 }
 
-fn send(limiter: &Limiter, client: u8, now: Micros) -> Result<Micros, Micros> {
-    exchange(limiter, &request(client, "GET /"), now, 200, "", 0)
+fn send(limiter: &Limiter, client: u8, now: Timestamp) -> Result<Timestamp, Span> {
+    exchange(limiter, &request(client, "GET /"), now, 200, "", Span::ZERO)
 }
 
-fn passed(limiter: &Limiter, client: u8, count: usize, now: Micros) -> usize {
+fn passed(limiter: &Limiter, client: u8, count: usize, now: Timestamp) -> usize {
     (0..count).filter(|_| send(limiter, client, now).is_ok()).count()
 }
 
@@ -117,11 +162,14 @@ fn every_spelling_of_a_request_is_counted() {
         "GET / host:example.com:80",
         "GET / host:example.com.",
         "POST / x-http-method-override:delete",
+        "POST / x_http_method_override:delete",
+        "POST / x-http_method.override:delete",
         "POST /?_method=DELETE",
     ] {
         assert!(counted(line), "{line}");
     }
-    assert!(!counted("GET /loginx") && !counted("POST / host:example.org"));
+    assert!(!counted("GET /loginx"));
+    assert!(!counted("POST / host:example.org"));
 }
 
 #[test]
@@ -169,14 +217,14 @@ fn keys_are_one_for_each_party() {
 
 /// Stored state is found by these, so they may never change.
 #[test]
-fn fingerprints_and_lineages_are_stable() {
+fn fingerprints_and_state_ids_are_stable() {
     let limiter = limiter(
         "rule.a.limit = '1/h'; rule.b = { limit = '1/s', algorithm = 'token-bucket', key = ['header:K', 'host'] }",
     );
     let keys = request(1, "GET / k:v host:h").keys(&limiter).unwrap();
     assert_eq!(keys.iter().map(Key::to_string).collect::<Vec<_>>(), ["5633e87dd3152a5b", "dcba6228283d496e"]);
     assert_eq!(
-        [0, 1].map(|rule| limiter.rules[rule].table.lineage.as_str()),
+        [0, 1].map(|rule| limiter.rules()[rule].table.state_id.as_str()),
         ["default ip", "token-bucket header:k,host"]
     );
 }
@@ -216,7 +264,7 @@ fn a_queue_of_n_holds_n() {
 #[test]
 fn a_ban_is_not_extended_by_retries() {
     let limiter = limiter("rule.a = { limit = '5/15min', count_status = 401, ban_for = '1h' }");
-    let fail = |now| exchange(&limiter, &request(1, "POST /"), now, 401, "", 0);
+    let fail = |now| exchange(&limiter, &request(1, "POST /"), now, 401, "", Span::ZERO);
     assert_eq!(passed(&limiter, 1, 100, START), 100);
     assert!((0..5).all(|_| fail(START).is_ok()));
     assert_eq!([START, START + 59 * MINUTE, START + HOUR].map(fail), [Err(HOUR), Err(MINUTE), Ok(START + HOUR)]);
@@ -232,7 +280,7 @@ fn time_and_stated_costs_go_into_debt() {
         [("1000", Err(10 * MINUTE + 6 * SECOND)), ("10", Err(6 * SECOND)), ("0", Ok(START)), ("-20", Ok(START))]
     {
         let costed = limiter("rule.a = { limit = '10/min', cost_header = 'X-Cost' }");
-        exchange(&costed, &any, START, 200, &format!("x-cost:{stated}"), 0).unwrap();
+        exchange(&costed, &any, START, 200, &format!("x-cost:{stated}"), Span::ZERO).unwrap();
         assert_eq!(send(&costed, 1, START), next, "{stated}");
     }
 }
@@ -275,7 +323,9 @@ fn going_through_other_numbers_and_back_forgives_nothing() {
             assert_eq!(passed(&limiter, 1, 60, START), 0, "{numbers}");
         }
         let lowered = limiter.reload(with(other), START);
-        assert!(!other.contains("fixed") || send(&lowered, 1, START) == Err(DAY), "a new window clears it all");
+        if other.contains("fixed") {
+            assert_eq!(send(&lowered, 1, START), Err(DAY), "a new window clears it all");
+        }
     }
 }
 
@@ -287,10 +337,9 @@ fn hanging_up_while_held_drains_no_shared_budget() {
         ));
         send(&limiter, 1, START).unwrap();
         for _ in 0..60 {
-            let Verdict::Pass { mut ticket, .. } = request(1, "GET /").decide(&limiter, START).verdict else {
-                panic!("it is held")
-            };
-            ticket.abandon(START);
+            let mut ticket = request(1, "GET /").ticket(&limiter, START).unwrap();
+            assert!(ticket.turn() > START, "it is held");
+            ticket.on_end_at(START);
         }
         assert_eq!((2..20).map(|client| passed(&limiter, client, 1, START)).sum::<usize>(), 4);
     }
@@ -306,11 +355,11 @@ fn a_second_cookie_of_the_name_dodges_no_rule() {
 fn held_requests_are_bounded_and_the_rest_are_not_charged() {
     let limiter = limiter("rule.a = { limit = '1/s', algorithm = 'leaky-bucket', max_wait = '1day', key = 'global' }");
     send(&limiter, 0, START).unwrap();
-    let flood = |client| (0..300).map(|_| request(client, "GET /").decide(&limiter, START)).collect::<Vec<_>>();
+    let flood = |client| (0..300).map(|_| request(client, "GET /").ticket(&limiter, START)).collect::<Vec<_>>();
     let mut held = flood(1);
-    assert_eq!((limiter.shared.held(), send(&limiter, 1, START)), (256, Err(257 * SECOND)));
+    assert_eq!((limiter.held(), send(&limiter, 1, START)), (256, Err(257 * SECOND)));
     held.extend((2..45).flat_map(flood));
-    assert_eq!((limiter.shared.held(), send(&limiter, 99, START)), (10_000, Err(10_001 * SECOND)));
+    assert_eq!((limiter.held(), send(&limiter, 99, START)), (10_000, Err(10_001 * SECOND)));
 }
 
 #[test]
@@ -322,7 +371,8 @@ fn the_third_party_recipe_keeps_all_three_limits_for_days() {
         .filter_map(|now| send(&limiter, 1, now).ok())
         .collect();
     for (count, period) in [(1, SECOND), (30, MINUTE), (2400, DAY)] {
-        assert!(times.len() > count && times.windows(count + 1).all(|run| run[count] - run[0] > period), "{count}");
+        assert!(times.len() > count, "{count}");
+        assert!(times.windows(count + 1).all(|run| run[count] - run[0] > period), "{count}");
     }
 }
 
@@ -333,7 +383,7 @@ async fn parallel_failures_stop_at_the_limit_and_successes_all_pass() {
         let attempt = async |_| {
             let mut ticket = request(1, "POST /").admit(&limiter).await?;
             sleep(Duration::from_millis(100)).await;
-            ticket.settle(Reply::Answered(status, &HeaderMap::new()), limiter.shared.clock.now()).await;
+            ticket.on_reply(Reply::Answered(status, &HeaderMap::new()), limiter.now()).await;
             Some(())
         };
         assert_eq!(join_all((0..100).map(attempt)).await.into_iter().flatten().count(), expected);
@@ -360,7 +410,9 @@ async fn impatient_clients_do_not_clog_a_leaky_bucket() {
         let mut served = Vec::new();
         while start.elapsed() < Duration::from_secs(600) {
             let attempt = timeout(Duration::from_secs(10), request(1, "GET /").admit(&limiter)).await;
-            served.extend(attempt.ok().flatten().map(|_| start.elapsed().as_micros() as Micros));
+            if let Ok(Some(_)) = attempt {
+                served.push(Span::from(start.elapsed()));
+            }
             sleep(Duration::from_millis(10)).await;
         }
         served
@@ -369,4 +421,54 @@ async fn impatient_clients_do_not_clog_a_leaky_bucket() {
     served.sort_unstable();
     assert!(served.len() >= 290, "{}", served.len());
     assert!(served.windows(2).all(|pair| pair[1] - pair[0] >= 2 * SECOND - MILLISECOND));
+}
+
+#[test]
+fn a_client_that_leaves_in_the_middle_of_a_decision_gives_back_all_that_it_took() {
+    let limiter = limiter(
+        "rule.turns = { limit = '1/s', algorithm = 'leaky-bucket' }; rule.places.concurrency = 1; \
+         rule.failures = { limit = '1/min', count_status = 401 }",
+    );
+    let any = request(1, "GET /");
+    send(&limiter, 1, START).unwrap();
+    any.ticket(&limiter, START).unwrap().on_end_at(START);
+
+    // This is as far as a decision has got while it waits for Redis.
+    let facts = any.facts(&limiter);
+    let mut claims: Vec<_> = limiter.rules().iter().map(|rule| Claim::new(rule, &facts).ok().unwrap()).collect();
+    for claim in &mut claims {
+        claim.take_permit(START);
+    }
+    assert_eq!(claims[0].vacant_turn(), Some(START + SECOND));
+    drop(claims);
+    assert_eq!(send(&limiter, 1, START), Ok(START + SECOND));
+}
+
+#[test]
+fn a_ticket_counts_the_body_and_frees_its_place_at_the_end_of_it() {
+    let limiter = limiter("rule.a.concurrency = 1");
+    let mut ticket = request(1, "GET /").ticket(&limiter, START).unwrap();
+    ticket.on_send(START);
+    drop(ticket.on_reply(Reply::Answered(StatusCode::OK, &HeaderMap::new()), START));
+    for part in ["abc", "de"] {
+        ticket.on_frame::<()>(&Some(Ok(http_body::Frame::data(part.into()))));
+    }
+    assert_eq!(send(&limiter, 1, START), Err(SECOND));
+    ticket.on_frame::<()>(&None);
+    assert_eq!(send(&limiter, 1, START), Ok(START));
+    assert_eq!(ticket.body_bytes(), 5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shutdown_rejects_every_blocked_request_at_its_cutoff() {
+    let limiter = limiter("rule.a = { concurrency = 1, max_wait = '1h' }");
+    let any = request(1, "GET /");
+    let _running = any.admit(&limiter).await.unwrap();
+    let start = Instant::now();
+    limiter.begin_shutdown(limiter.now() + 6 * SECOND);
+    let wait = async |_| {
+        let status = limiter.admit(&any.facts(&limiter), |_| {}).await.err().unwrap().to_response().status();
+        (status, start.elapsed().as_secs())
+    };
+    assert_eq!(join_all((0..2).map(wait)).await, [(StatusCode::SERVICE_UNAVAILABLE, 6); 2]);
 }

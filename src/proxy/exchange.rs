@@ -1,140 +1,253 @@
-//! One request's whole way: identify, decide, wait, forward, settle.
+//! One request's whole way, from a client's connection through the limiter to an app and back.
 
-use std::{convert::Infallible, rc::Rc};
+use std::{cell::OnceCell, convert::Infallible, io, rc::Rc, sync::Arc};
 
-use http::{HeaderValue, Request, Response, Version, header, request::Parts};
+use bytes::Bytes;
+use http::{HeaderValue, Request, Response, StatusCode, request::Parts};
 use hyper::body::Incoming;
 
 use super::{
-    Local,
-    access::Journal,
-    connection::Connection,
-    download::Download,
-    fault::{Asker, Fault},
-    head, headers,
-    send::Dispatch,
-    upload::Upload,
+    access::AccessEntry,
+    downstream::{self, Connection, ConnectionLimits, Handler, TrackedBody, Tunnel},
+    error::ProxyError,
+    error_format::ErrorFormat,
+    request_body::RequestBody,
+    response_body::ResponseBody,
+    upstream::{self, Affinity, ClientHop, Place},
+    worker::{Worker, WorkerGeneration},
 };
 use crate::{
-    algorithm::Micros,
-    limiter::{Answer, Place, Ticket, Verdict},
-    request::{Client, View, choose_route},
+    algorithm::Timestamp,
+    config::Config,
+    limiter::{Reply, Ticket},
+    request::Client,
 };
 
-/// Why a request gets an answer from Penstock, and not from the app.
-enum Stop {
-    Fault(Fault),
-    Answer(Box<Answer>),
-}
-
-impl<T: Into<Fault>> From<T> for Stop {
-    fn from(fault: T) -> Self {
-        Self::Fault(fault.into())
-    }
-}
-
 /// What is known about a request so far.
+#[derive(Clone)]
 struct Exchange {
-    connection: Rc<Connection>,
-    local: Rc<Local>,
+    connection: Rc<Connection<Worker>>,
+    current: Rc<WorkerGeneration>,
     client: Client,
     /// The index of its route, once one is chosen.
     route: Option<usize>,
-    journal: Journal,
+    entry: AccessEntry,
+}
+
+/// Why a request gets its response from Penstock, and not from the app.
+enum NotForwarded {
+    Error(ProxyError),
+    /// A rejection or a redirect.
+    Response(Box<Response<Bytes>>),
+}
+
+/// What a client connection's exchanges keep from one to the next.
+#[derive(Default)]
+pub struct Carried {
+    /// The peer's address, as forwarding headers have it.
+    peer_value: OnceCell<HeaderValue>,
+    affinity: Affinity,
 }
 
 impl Exchange {
-    async fn run(&mut self, mut head: Parts, mut upload: Upload) -> Result<Response<Download>, Stop> {
-        let site = &*self.local.site;
-        let limiter = &site.limiter;
+    async fn run(&mut self, mut head: Parts, mut body: RequestBody) -> Result<Response<ResponseBody>, NotForwarded> {
+        let generation = &*self.current.generation;
+        let limiter = &*generation.limiter;
 
-        // Identify. The head is checked first, so that rules and the app see the same host.
-        head::normalise(&mut head, &upload)?;
-        if let Some(redirect) = head::redirect(&head, &self.connection, site) {
-            return Err(Stop::Answer(redirect.into()));
+        // The head is put in one form first, so that rules and the app see the same host.
+        downstream::normalise(&mut head, &body)?;
+        if let Some(redirect) = downstream::https_redirect(&head, self.connection.peer, &generation.config) {
+            return Err(NotForwarded::Response(redirect.into()));
         }
-        let mut view = View::new(&head.method, &head.uri, &head.headers, Some(self.client))?;
-        let route = *self.route.insert(choose_route(&site.config.routes, &view)?);
-        let backend = &site.backends[route];
-        view.route = &backend.route.name;
-        // A request that can never be forwarded is turned away before it is charged.
-        upload.limit_to(backend.route.upstream.max_body)?;
-        self.connection.check_room()?;
+        let facts = limiter.facts(&head.method, &head.uri, &head.headers, Some(self.client))?;
+        let route = facts.route?.index;
+        self.route = Some(route);
+        let upstream = &generation.upstreams[route];
 
-        // Decide, and wait out any hold. Meanwhile the body is read ahead, or a client that leaves
-        // would go unnoticed behind it.
-        let claims = limiter.claims(&view).map_err(|bad| Stop::Answer(bad.answer(view.headers).into()))?;
-        let admission = limiter.admit(view.client, &claims, |decision| self.journal.decided(route, &claims, decision));
-        let decision = upload.beside(admission).await?;
-        let (ticket, mut now) = match decision.verdict {
-            Verdict::Pass { at, ticket } => (ticket, at),
-            Verdict::Refuse(refused) | Verdict::Wait { otherwise: refused, .. } => {
-                return Err(Stop::Answer(limiter.refuse(&view, &claims, refused, decision.time).into()));
-            }
-        };
-        drop(claims);
-        drop(view);
+        // A request that can never be forwarded is turned away before it is charged.
+        body.limit_to(upstream.route.upstream.max_body)?;
+        self.connection.check_room_to_follow()?;
+
+        // While rules hold the request its body is read ahead, or a client that leaves would go
+        // unnoticed behind it.
+        let admit = limiter.admit(&facts, |decision| self.entry.on_decision(upstream.route.name(), decision));
+        let admitted = body.read_ahead_during(admit).await?;
+        let ticket = admitted.map_err(|rejection| NotForwarded::Response(rejection.to_response().into()))?;
+        drop(facts);
 
         // The fair queue comes after every hold, so that no place is spent on waiting.
         let mut place = None;
-        if backend.route.upstream.concurrency.is_some() {
-            place = Some(Box::pin(backend.wait_for_place(self.client, &mut upload, &limiter.shared)).await?);
-            now = limiter.shared.clock.now();
+        let mut now = ticket.turn();
+        if upstream.has_places() {
+            place = Some(Box::pin(upstream.wait_for_place(self.client, &mut body, limiter)).await?);
+            now = limiter.now();
         }
 
-        // Forward and settle.
-        self.forward(Request::from_parts(head, upload), route, ticket, place, now).await
+        // Where places, answers or time are counted, hanging up must dodge nothing.
+        let request = Request::from_parts(head, body);
+        if place.is_some() || ticket.must_follow() {
+            Ok(self.forward_even_if_dropped(request, route, ticket, place, now).await?)
+        } else {
+            Ok(self.forward(request, route, ticket, now).await?)
+        }
     }
 
-    async fn forward(
-        &mut self,
-        mut request: Request<Upload>,
+    /// Hyper drops an exchange whose client leaves. This goes on to the response head, in a task of its own.
+    fn forward_even_if_dropped(
+        &self,
+        request: Request<RequestBody>,
         route: usize,
         ticket: Ticket,
         place: Option<Place>,
-        now: Micros,
-    ) -> Result<Response<Download>, Stop> {
-        let websocket = headers::prepare_request(&mut request, &self.connection, self.client, &self.local.site, route);
-        // Where places, answers or time are counted, hanging up must dodge nothing. Hyper drops this
-        // future when the client leaves, so such a request goes on in a task of its own.
-        let follow = place.is_some() || ticket.must_follow();
-        let (connection, local, client, journal) =
-            (self.connection.clone(), self.local.clone(), self.client.address, self.journal.clone());
-        let dispatch = Dispatch { connection, local, client, route, websocket, ticket, journal, departed: now };
-        Ok(if follow { dispatch.run_to_the_end(request, place).await } else { dispatch.run(request).await }?)
+        now: Timestamp,
+    ) -> impl Future<Output = Result<Response<ResponseBody>, ProxyError>> + use<> {
+        let exchange = self.clone();
+        let task = tokio::task::spawn_local(async move {
+            let _place = place;
+            let _followed = exchange.connection.follow_request();
+            exchange.forward(request, route, ticket, now).await
+        });
+        async { task.await.unwrap_or_else(|panic| Err(ProxyError::BadResponse(panic.into()))) }
+    }
+
+    /// Sends the request, and tells its ticket what comes back.
+    async fn forward(
+        &self,
+        mut request: Request<RequestBody>,
+        route: usize,
+        mut ticket: Ticket,
+        sent_at: Timestamp,
+    ) -> Result<Response<ResponseBody>, ProxyError> {
+        let generation = &*self.current.generation;
+        let pool = &self.current.pools[route];
+        let is_websocket = upstream::prepare_request(
+            &mut request,
+            &self.client_hop(),
+            &pool.upstream.route,
+            &generation.header_policy,
+        );
+
+        ticket.on_send(sent_at);
+        let result =
+            upstream::send(pool, request, &self.connection.carried.affinity, self.client.address, sent_at).await;
+        let now = generation.limiter.now();
+        let reply = match &result {
+            Ok((response, _)) => Reply::Answered(response.status(), response.headers()),
+            Err(failure) if failure.may_have_arrived => Reply::Unanswered,
+            Err(_) => Reply::Unsent,
+        };
+        self.entry.on_reply(reply, sent_at, now);
+        ticket.on_reply(reply, now).await;
+
+        let (mut response, lease) = result.map_err(|failure| failure.error)?;
+        pool.upstream.stats.latency.observe(now - sent_at);
+        upstream::prepare_response(&mut response, is_websocket)?;
+        ticket.amend_response(response.headers_mut(), now);
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let app = hyper::upgrade::on(&mut response).await.map_err(|error| ProxyError::BadResponse(error.into()))?;
+            self.connection.switch_to(Tunnel { app, ticket });
+            return Ok(response.map(|_| ResponseBody::own(Bytes::new())));
+        }
+        Ok(response.map(|body| ResponseBody::forwarded(lease.carry(body, now), ticket)))
+    }
+
+    fn client_hop(&self) -> ClientHop<'_> {
+        let peer = self.connection.peer;
+        ClientHop {
+            client: self.client.address,
+            peer: peer.address,
+            peer_value: self.connection.carried.peer_value.get_or_init(|| upstream::address_value(peer.address)),
+            is_trusted: self.current.generation.config.policy.client.trusted_proxies.contains(peer.address),
+            is_secure: peer.is_secure,
+        }
+    }
+
+    fn own_response(&self, cause: NotForwarded, format: &ErrorFormat) -> Response<ResponseBody> {
+        let mut response = match cause {
+            NotForwarded::Response(response) => *response,
+            NotForwarded::Error(error) => {
+                self.log_error(&error);
+                format.render(&error, &self.current.generation.limiter)
+            }
+        };
+        format.fit_to_method(&mut response);
+        response.map(ResponseBody::own)
+    }
+
+    fn log_error(&self, error: &ProxyError) {
+        let generation = &self.current.generation;
+        let status = error.status().as_u16();
+        let route = self.route.map(|route| tracing::field::display(generation.upstreams[route].route.name()));
+        if error.is_clients_doing() {
+            tracing::debug!(status, route, "{error}");
+        } else if self.connection.handler.shared.error_lines.allows(generation.limiter.now()) {
+            tracing::warn!(status, route, "{}", error.with_causes());
+        }
+    }
+
+    fn count_response(&self, status: StatusCode) {
+        match self.route {
+            Some(route) => self.current.generation.upstreams[route].stats.responses.count(status),
+            None => self.connection.handler.shared.unrouted.count(status),
+        }
     }
 }
 
-/// Answers one request.
-pub async fn handle(connection: Rc<Connection>, request: Request<Incoming>) -> Result<Response<Download>, Infallible> {
-    let busy = connection.begin_request();
-    let (local, worker) = (connection.worker.local(), &connection.worker);
-    let (head, body) = request.into_parts();
-    let client = local.site.limiter.client.identify(connection.peer, &head.headers);
-    worker.hidden_clients.observe(connection.peer, &head.headers, &local.site, &worker.hub);
-    let (asker, version) = (Asker::of(&head), head.version);
-    let journal = Journal::begin(&local, &head, client);
-    let upload = Upload::new(body, &head, &connection, local.site.config.timeouts.stall);
-
-    let mut exchange = Exchange { connection, local, client, route: None, journal };
-    let result = exchange.run(head, upload).await;
-    let Exchange { connection, local, route, journal, .. } = exchange;
-    let (hub, backend) = (&connection.worker.hub, route.map(|route| &local.site.backends[route]));
-
-    // A body that we leave unread cannot be told from the next request.
-    let closes = hub.is_draining() || (result.is_err() && connection.activity.unread.get());
-    let mut response = result.unwrap_or_else(|stop| {
-        asker.shape(match stop {
-            Stop::Answer(answer) => *answer,
-            Stop::Fault(fault) => fault.answer(&asker, backend, &local.site, hub),
-        })
-    });
-    if closes && version < Version::HTTP_2 && response.status() != 101 {
-        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+impl<T: Into<ProxyError>> From<T> for NotForwarded {
+    fn from(error: T) -> Self {
+        Self::Error(error.into())
     }
-    let class = usize::from(response.status().as_u16() / 100).clamp(1, 5) - 1;
-    backend.map_or(&hub.unrouted, |backend| &backend.stats.responses).add(class, 1);
-    journal.answered(response.status());
-    response.body_mut().attach(busy, journal);
-    Ok(response)
+}
+
+impl Handler for Worker {
+    type Carried = Carried;
+    type Body = ResponseBody;
+
+    async fn handle(
+        connection: Rc<Connection<Self>>,
+        request: Request<Incoming>,
+    ) -> Result<Response<TrackedBody<ResponseBody>>, Infallible> {
+        let worker = &connection.handler;
+        let current = worker.current();
+        let generation = &current.generation;
+        let (head, body) = request.into_parts();
+        let (body, open_request) = connection.begin_request(&head, body, generation.config.timeouts.stall);
+
+        let peer = connection.peer.address;
+        let client = generation.limiter.identify(peer, &head.headers);
+        worker.proxy_hint.observe(peer, &head.headers, &generation.config.policy, &worker.shared.proxy_hint_given);
+        let format = ErrorFormat::of(&head);
+        let entry = match &current.access_log {
+            Some(log) => AccessEntry::begin(log.clone(), generation.limiter.clock(), &head, client),
+            None => AccessEntry::default(),
+        };
+
+        let mut exchange = Exchange { connection, current, client, route: None, entry };
+        let result = exchange.run(head, body).await;
+        let was_forwarded = result.is_ok();
+        let mut response = result.unwrap_or_else(|cause| exchange.own_response(cause, &format));
+        exchange.count_response(response.status());
+        exchange.entry.on_response(response.status());
+        response.body_mut().log_when_dropped(exchange.entry);
+        Ok(exchange.connection.respond(open_request, response, was_forwarded))
+    }
+
+    fn config(&self) -> Arc<Config> {
+        self.current().generation.config.clone()
+    }
+
+    fn connection_limits(&self) -> &Arc<ConnectionLimits> {
+        &self.shared.connections
+    }
+
+    fn on_unreadable_head(&self) {
+        // Only the class is counted, and each status that such a head gets is a 4xx.
+        self.shared.unrouted.count(StatusCode::BAD_REQUEST);
+    }
+
+    fn on_accept_error(&self, error: &io::Error) {
+        if self.shared.error_lines.allows(self.current().generation.limiter.now()) {
+            tracing::warn!("cannot accept a connection: {error}");
+        }
+    }
 }

@@ -5,23 +5,26 @@ use std::borrow::Cow;
 use http::header;
 use memchr::{memchr, memchr2, memmem};
 
-use super::line::{Line, Logged};
+use super::logged::{LoggedHeaders, LoggedRequest};
 use crate::{
-    algorithm::{MILLISECOND, Micros, SECOND},
+    algorithm::{MILLISECOND, SECOND, Span, Timestamp},
     request::{X_FORWARDED_FOR, parse_address},
 };
 
 /// The last timestamp and what it meant. Most lines repeat it.
 #[derive(Default)]
-pub struct Times(Vec<u8>, Option<Micros>);
+pub struct Times(Vec<u8>, Option<Timestamp>);
 
 impl Times {
-    fn read(&mut self, stamp: &[u8]) -> Option<Micros> {
+    fn read(&mut self, stamp: &[u8]) -> Option<Timestamp> {
         if self.0 != stamp {
             let usual =
                 jiff::fmt::strtime::parse("%d/%b/%Y:%H:%M:%S%.f %z", stamp).and_then(|time| time.to_timestamp());
             let time = usual.ok().or_else(|| str::from_utf8(stamp).ok()?.parse().ok());
-            *self = Self(stamp.into(), time.and_then(|time| time.as_microsecond().try_into().ok()));
+            *self = Self(
+                stamp.into(),
+                time.and_then(|time| time.as_microsecond().try_into().ok()).map(Timestamp::from_micros),
+            );
         }
         self.1
     }
@@ -70,7 +73,7 @@ fn unescape(mut text: &[u8]) -> Cow<'_, [u8]> {
     plain.into()
 }
 
-pub fn read(text: &[u8], times: &mut Times) -> Option<Line> {
+pub fn read(text: &[u8], times: &mut Times) -> Option<LoggedRequest> {
     let close = memmem::find(text, b"] \"")?;
     let open = memchr::memrchr(b'[', &text[..close])?;
     let time = times.read(&text[open + 1..close])?;
@@ -88,8 +91,9 @@ pub fn read(text: &[u8], times: &mut Times) -> Option<Line> {
     let is_target = target.starts_with(b"/") || rest.len() > target.len() + 1;
     let status =
         str::from_utf8(&status).ok().and_then(|status| if status == "-" { Some(0) } else { status.parse().ok() })?;
-    let mut line = Line::new(time, words.get(usize::from(has_host))?, method, target, status).filter(|_| is_target)?;
-    line.coarse = time % SECOND == 0;
+    let mut line =
+        LoggedRequest::new(time, words.get(usize::from(has_host))?, method, target, status).filter(|_| is_target)?;
+    line.coarse = (time.since_epoch() % SECOND).is_zero();
     if has_host {
         line.add(header::HOST, words[0].as_bytes());
     }
@@ -98,7 +102,7 @@ pub fn read(text: &[u8], times: &mut Times) -> Option<Line> {
             0 if quoted && !is_chain(str::from_utf8(&field).unwrap_or_default()) => line.add(header::REFERER, &field),
             1 if quoted => {
                 line.add(header::USER_AGENT, &field);
-                line.logged = Logged::Combined;
+                line.logged_headers = LoggedHeaders::Combined;
             }
             _ => read_extra(&mut line, str::from_utf8(&field).unwrap_or_default(), quoted, index),
         }
@@ -110,16 +114,17 @@ fn is_chain(field: &str) -> bool {
     field.rsplit(',').next().is_some_and(|last| last.trim().parse::<std::net::IpAddr>().is_ok())
 }
 
-fn read_extra(line: &mut Line, field: &str, quoted: bool, index: usize) {
-    let in_unit = |number: &str, unit: Micros| {
-        number.trim_matches('"').parse::<f64>().ok().map(|number| (number * unit as f64) as Micros)
-    };
+fn read_extra(line: &mut LoggedRequest, field: &str, quoted: bool, index: usize) {
+    let in_unit =
+        |number: &str, unit: Span| number.trim_matches('"').parse::<f64>().ok().map(|number| unit.mul_f64(number));
     let duration = match field.split_once('=') {
         // nginx stamps a line when the request ends.
         Some(("rt" | "request_time", seconds)) => {
-            in_unit(seconds, SECOND).inspect(|&took| line.time = line.time.saturating_sub(took))
+            let took = in_unit(seconds, SECOND);
+            line.time = line.time - took.unwrap_or_default();
+            took
         }
-        Some(("upstream_ms", milliseconds)) => in_unit(milliseconds, MILLISECOND).or(Some(0)),
+        Some(("upstream_ms", milliseconds)) => in_unit(milliseconds, MILLISECOND).or(Some(Span::ZERO)),
         _ => field.strip_suffix("ms").and_then(|milliseconds| in_unit(milliseconds, MILLISECOND)),
     };
     line.duration = duration.or(line.duration);
@@ -135,7 +140,7 @@ fn read_extra(line: &mut Line, field: &str, quoted: bool, index: usize) {
 mod tests {
     use super::*;
 
-    fn read(text: &[u8]) -> Option<Line> {
+    fn read(text: &[u8]) -> Option<LoggedRequest> {
         super::read(text, &mut Times::default())
     }
 
@@ -155,7 +160,7 @@ mod tests {
                 (line.time, line.peer.to_string(), line.uri.to_string(), line.headers.contains_key(&X_FORWARDED_FOR));
             assert_eq!(
                 found,
-                (1_738_411_200 * SECOND, "192.0.2.1".into(), "/a?b".into(), false),
+                (Timestamp::after_epoch(1_738_411_200 * SECOND), "192.0.2.1".into(), "/a?b".into(), false),
                 "{}",
                 row.escape_ascii()
             );

@@ -9,9 +9,9 @@ use std::{
 
 use flate2::bufread::MultiGzDecoder;
 
-use super::line::{Line, LineReader};
+use super::{logged::LoggedRequest, reader::LineReader};
 use crate::{
-    algorithm::{MINUTE, Micros},
+    algorithm::{MINUTE, Span, Timestamp},
     request::printable,
 };
 
@@ -19,7 +19,7 @@ use crate::{
 const MAX_LINE: u64 = 1 << 20;
 
 /// How far out of order a line may be, and still be put in its place.
-const DISORDER: Micros = MINUTE;
+const DISORDER: Span = MINUTE;
 
 /// The most requests that wait to be put in order, whatever their times.
 const MAX_PENDING: usize = 1_000_000;
@@ -37,19 +37,19 @@ pub struct Counts {
 }
 
 pub struct Inputs {
-    logs: Vec<Log>,
-    pending: BTreeMap<(Micros, u64), Box<Line>>,
+    logs: Vec<LogFile>,
+    pending: BTreeMap<(Timestamp, u64), Box<LoggedRequest>>,
     counts: Counts,
-    latest: Micros,
+    latest: Timestamp,
 }
 
-struct Log {
+struct LogFile {
     path: PathBuf,
     input: Box<dyn BufRead>,
     reader: LineReader,
     text: Vec<u8>,
     /// The time of the last request read.
-    reached: Option<Micros>,
+    reached: Option<Timestamp>,
     first_line: Option<String>,
 }
 
@@ -71,7 +71,7 @@ impl Inputs {
                 [0x1f, 0x8b, ..] => Box::new(BufReader::with_capacity(BUFFER, MultiGzDecoder::new(stored))),
                 _ => Box::new(stored),
             };
-            Ok(Log {
+            Ok(LogFile {
                 path: path.clone(),
                 input,
                 reader: LineReader::default(),
@@ -84,7 +84,7 @@ impl Inputs {
             logs: paths.iter().map(open).collect::<io::Result<_>>()?,
             pending: BTreeMap::new(),
             counts: Counts::default(),
-            latest: 0,
+            latest: Timestamp::EPOCH,
         })
     }
 
@@ -92,7 +92,7 @@ impl Inputs {
         self.counts
     }
 
-    pub(super) fn next(&mut self) -> io::Result<Option<Line>> {
+    pub(super) fn next(&mut self) -> io::Result<Option<LoggedRequest>> {
         // Reads from whichever log is furthest behind, until none can hold an earlier request.
         while let Some((index, log)) = self.logs.iter_mut().enumerate().min_by_key(|(_, log)| log.reached) {
             let earliest = self.pending.first_key_value().map(|(&(time, _), _)| time);
@@ -113,8 +113,8 @@ impl Inputs {
     }
 }
 
-impl Log {
-    fn next(&mut self, counts: &mut Counts) -> io::Result<Option<Line>> {
+impl LogFile {
+    fn next(&mut self, counts: &mut Counts) -> io::Result<Option<LoggedRequest>> {
         loop {
             self.text.clear();
             match self.input.by_ref().take(MAX_LINE + 1).read_until(b'\n', &mut self.text) {

@@ -2,10 +2,10 @@
 
 use http::{HeaderName, header};
 
-use super::line::Line;
+use super::logged::LoggedRequest;
 use crate::{
-    config::{Charging, Kind, Route, Rule},
-    request::{Part, same_parameter},
+    config::{Charging, Kind, Rule},
+    request::{Input, Router, same_parameter},
 };
 
 enum Need {
@@ -25,27 +25,22 @@ pub struct Needs {
 }
 
 impl Needs {
-    pub fn of(rule: &Rule, routes: &[Route]) -> Self {
+    pub fn of(rule: &Rule, router: &Router) -> Self {
         let header = |name: &HeaderName| (Need::Header(name.clone()), format!("the {name} header is not logged"));
         let parameter = |name: &String| (Need::Parameter(name.clone()), format!("the {name} parameter is masked"));
-        let routes_by_host = routes.iter().any(|route| !route.selector.hosts.is_empty());
         let mut needs = Vec::new();
         for matcher in rule.matchers() {
             needs.extend(matcher.queries.iter().map(|(name, _)| parameter(name)));
             needs.extend(matcher.headers.iter().map(|(name, _)| header(name)));
             needs.extend(
-                (!matcher.hosts.is_empty() || (routes_by_host && !matcher.routes.is_empty()))
+                (!matcher.hosts.is_empty() || (router.reads_host() && !matcher.routes.is_empty()))
                     .then(|| header(&header::HOST)),
             );
         }
         let for_matching = needs.len();
-        needs.extend(rule.key.0.iter().filter_map(|part| match part {
-            Part::Header(name) => Some(header(name)),
-            Part::Cookie(_) => Some(header(&header::COOKIE)),
-            Part::Bearer => Some(header(&header::AUTHORIZATION)),
-            Part::Host => Some(header(&header::HOST)),
-            Part::Query(name) => Some(parameter(name)),
-            Part::Ip | Part::Network(_) | Part::Path | Part::Global => None,
+        needs.extend(rule.key.inputs().map(|input| match input {
+            Input::Header(name) => header(&name),
+            Input::Parameter(name) => parameter(&name),
         }));
         let durations = (Need::Duration, "the log has no durations".into());
         needs.extend(match (&rule.kind, rule.budget().map(|budget| &budget.charging)) {
@@ -59,7 +54,7 @@ impl Needs {
     }
 
     /// Why the line is not enough, if it is not, and whether it still tells if the rule matches.
-    pub fn lacking(&self, line: &Line) -> Option<(&str, bool)> {
+    pub fn lacking(&self, line: &LoggedRequest) -> Option<(&str, bool)> {
         let met = |need: &Need| match need {
             Need::Header(name) => line.shows(name),
             Need::Parameter(name) => {
@@ -86,7 +81,7 @@ impl Needs {
         self.droppable().next().map(|(_, why)| why.clone())
     }
 
-    pub fn is_shown_by(&self, line: &Line) -> bool {
+    pub fn is_shown_by(&self, line: &LoggedRequest) -> bool {
         line.claims.is_some() || self.droppable().all(|(name, _)| line.headers.contains_key(name))
     }
 }

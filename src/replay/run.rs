@@ -11,30 +11,28 @@ use http::HeaderMap;
 
 use super::{
     Inputs, Summary,
-    line::Line,
+    logged::LoggedRequest,
     needs::Needs,
     summary::{RuleTally, Tally},
 };
 use crate::{
-    algorithm::Micros,
-    config::{Charging, Config, Route},
-    limiter::{self, Application, Claim, Claims, Enforcer, Limiter, Reply, Seat, Ticket, Verdict},
-    request::{View, choose_route},
+    algorithm::Timestamp,
+    config::Policy,
+    limiter::{ActiveRule, Attempt, Claim, Limiter, NoClaim, Reply, Ticket, Verdict, WaitQueue, Waiter},
+    request::Facts,
 };
 
 /// Requests between sweeps of the limiter's tables.
 const SWEEP_EVERY: u64 = 200_000;
 
-/// Runs every logged request through `config`'s rules. It touches no state file and no Redis.
-pub fn replay(config: Config, mut inputs: Inputs) -> io::Result<Summary> {
-    let needs: Vec<_> = config.policy.rules.iter().map(|rule| Needs::of(rule, &config.routes)).collect();
-    let (limiter, tally) = (Limiter::detached(config.policy), Tally::new(&needs));
+/// Runs every logged request through the rules. It touches no state file and no Redis.
+pub fn replay(policy: Policy, mut inputs: Inputs) -> io::Result<Summary> {
+    let needs: Vec<_> = policy.rules.iter().map(|rule| Needs::of(rule, &policy.router)).collect();
     let mut run = Run {
-        limiter,
-        routes: config.routes,
+        limiter: Limiter::detached(policy),
+        tally: Tally::new(&needs),
         needs,
-        tally,
-        now: 0,
+        now: Timestamp::EPOCH,
         events: BTreeMap::new(),
         serial: 0,
         queues: Vec::new(),
@@ -42,79 +40,89 @@ pub fn replay(config: Config, mut inputs: Inputs) -> io::Result<Summary> {
     let mut count = 0_u64;
     while let Some(line) = inputs.next()? {
         run.advance(line.time);
-        run.tally.note_line(&line, &run.limiter);
-        let waits = run.decide(Request { line, arrived: run.now, seat: None });
-        waits.into_iter().for_each(|(queue, request)| run.enqueue(queue, request));
+        run.arrive(line);
         count += 1;
         if count.is_multiple_of(SWEEP_EVERY) {
             run.limiter.sweep(1, run.now);
         }
     }
-    run.advance(Micros::MAX);
+    run.advance(Timestamp::MAX);
     Ok(run.tally.summarise(&run.limiter, inputs.counts()))
 }
 
 struct Run {
     limiter: Limiter,
-    routes: Vec<Route>,
     /// For each rule.
     needs: Vec<Needs>,
     tally: Tally,
     /// It never goes back, even for a line that is very late.
-    now: Micros,
+    now: Timestamp,
     /// What is yet to happen, by time and then in order of planning.
-    events: BTreeMap<(Micros, u64), Event>,
+    events: BTreeMap<(Timestamp, u64), Event>,
     serial: u64,
-    /// Requests that wait for a place or for answers. As in the proxy, only the first of each asks again.
-    queues: Vec<(Queue, VecDeque<Request>)>,
+    /// As in the proxy, only the first request of each queue is decided again.
+    queues: Vec<(Arc<WaitQueue>, VecDeque<Blocked>)>,
 }
 
-type Queue = Arc<limiter::Line>;
+/// A request that waits for a place, or for other requests' answers.
+struct Blocked {
+    line: LoggedRequest,
+    waiter: Box<Waiter>,
+}
 
-struct Request {
-    line: Line,
-    arrived: Micros,
-    /// Present once it has had to wait.
-    seat: Option<Seat>,
+/// What a request that is not rejected does next.
+enum Next {
+    Send(Ticket),
+    Wait(Box<Waiter>),
 }
 
 enum Event {
-    Answer(Ticket, Box<Line>),
+    Reply(Ticket, Box<LoggedRequest>),
     /// The response has ended, or the client has left.
     End(Ticket),
-    /// A waiting request's time is up.
+    /// A blocked request's time is up.
     Deadline,
 }
 
 impl Run {
-    fn plan(&mut self, time: Micros, event: Event) {
+    fn plan(&mut self, time: Timestamp, event: Event) {
         self.serial += 1;
         self.events.insert((time, self.serial), event);
     }
 
-    fn enqueue(&mut self, queue: Queue, request: Request) {
-        match self.queues.iter_mut().find(|(other, _)| Arc::ptr_eq(other, &queue)) {
-            Some((_, requests)) => requests.push_back(request),
-            None => self.queues.push((queue, [request].into())),
+    fn arrive(&mut self, line: LoggedRequest) {
+        self.tally.note_line(&line, &self.limiter);
+        // Penstock logs the time of its last decision, so a request that it refused has done its waiting.
+        let attempt = if line.was_refused { Attempt::Only } else { Attempt::First };
+        if let Some(blocked) = self.decide(line, attempt) {
+            self.plan(blocked.waiter.deadline, Event::Deadline);
+            self.enqueue(blocked);
         }
     }
 
-    fn advance(&mut self, to: Micros) {
+    fn enqueue(&mut self, blocked: Blocked) {
+        match self.queues.iter_mut().find(|(queue, _)| Arc::ptr_eq(queue, &blocked.waiter.queue)) {
+            Some((_, requests)) => requests.push_back(blocked),
+            None => self.queues.push((blocked.waiter.queue.clone(), [blocked].into())),
+        }
+    }
+
+    fn advance(&mut self, to: Timestamp) {
         while let Some(next) = self.events.first_entry().filter(|next| next.key().0 <= to) {
             let ((time, _), event) = next.remove_entry();
             self.now = self.now.max(time);
             match event {
-                Event::Answer(mut ticket, line) => {
+                Event::Reply(mut ticket, line) => {
                     let headers = self.stated_costs(&line);
                     let reply = match (line.unsent, line.unanswered) {
                         (true, _) => Reply::Unsent,
                         (_, true) => Reply::Unanswered,
                         _ => Reply::Answered(line.status, &headers),
                     };
-                    drop(ticket.settle(reply, time));
+                    drop(ticket.on_reply(reply, time));
                     self.plan(time + line.sending, Event::End(ticket));
                 }
-                Event::End(mut ticket) => ticket.abandon(time),
+                Event::End(mut ticket) => ticket.on_end_at(time),
                 Event::Deadline => {}
             }
             self.move_queues();
@@ -122,122 +130,120 @@ impl Run {
         self.now = self.now.max(to);
     }
 
+    /// Decides the first of each queue again, and the next, until one is still blocked there.
     fn move_queues(&mut self) {
-        let mut moved = Vec::new();
+        let mut blocked_elsewhere = Vec::new();
         for (queue, mut requests) in std::mem::take(&mut self.queues) {
             while let Some(first) = requests.pop_front() {
-                match self.decide(first) {
-                    Some((same, first)) if Arc::ptr_eq(&same, &queue) => {
-                        requests.push_front(first);
-                        self.queues.push((queue, requests));
-                        break;
-                    }
-                    elsewhere => moved.extend(elsewhere),
+                let Some(blocked) = self.decide(first.line, Attempt::Retry(first.waiter)) else { continue };
+                if Arc::ptr_eq(&blocked.waiter.queue, &queue) {
+                    requests.push_front(blocked);
+                    self.queues.push((queue, requests));
+                    break;
                 }
+                blocked_elsewhere.push(blocked);
             }
         }
-        moved.into_iter().for_each(|(queue, request)| self.enqueue(queue, request));
+        for blocked in blocked_elsewhere {
+            self.enqueue(blocked);
+        }
     }
 
     /// The headers in which the app stated costs, as Penstock's own log has them.
-    fn stated_costs(&self, line: &Line) -> HeaderMap {
-        let stated = self.limiter.rules.iter().filter_map(|enforcer| {
-            let Charging::OnAnswer { header: Some(name), .. } = &enforcer.rule.budget()?.charging else { return None };
-            Some((name.clone(), line.claim(&enforcer.rule)?.stated.as_ref()?.parse().ok()?))
+    fn stated_costs(&self, line: &LoggedRequest) -> HeaderMap {
+        let stated = self.limiter.rules().iter().filter_map(|rule| {
+            let name = rule.config.cost_header()?;
+            Some((name.clone(), line.claim(&rule.config)?.stated.as_ref()?.parse().ok()?))
         });
         stated.collect()
     }
 
-    /// Gives the request back, with its queue, if it has to wait.
-    fn decide(&mut self, mut request: Request) -> Option<(Queue, Request)> {
-        let waited = request.seat.is_some();
-        match self.verdict(&mut request)? {
-            Verdict::Wait { line: queue, max_wait, .. } => {
-                if !waited {
-                    self.plan(request.arrived + max_wait, Event::Deadline);
-                }
-                return Some((queue, request));
+    /// Gives the request back if it has to wait.
+    fn decide(&mut self, line: LoggedRequest, attempt: Attempt) -> Option<Blocked> {
+        match self.ask_limiter(&line, attempt)? {
+            Next::Wait(waiter) => Some(Blocked { line, waiter }),
+            Next::Send(ticket) => {
+                self.send(ticket, line);
+                None
             }
-            Verdict::Pass { at, mut ticket } => match request.line.left_after.map(|stay| request.line.time + stay) {
-                Some(left) if left < at => self.plan(left, Event::End(ticket)),
-                _ if ticket.is_empty() => {}
-                _ => {
-                    ticket.depart(at);
-                    self.plan(at + request.line.duration.unwrap_or(0), Event::Answer(ticket, request.line.into()));
-                }
-            },
-            Verdict::Refuse(_) => {}
         }
-        None
     }
 
-    /// Asks the limiter, and tallies all but a wait. `None` if the request never gets that far.
-    fn verdict(&mut self, request: &mut Request) -> Option<Verdict> {
-        let (limiter, now, line, waited) = (&self.limiter, self.now, &request.line, request.seat.is_some());
-        let client = limiter.client.identify(line.peer, &line.headers);
-        let mut view =
-            View::new(&line.method, &line.uri, &line.headers, Some(client)).ok().filter(|_| line.reached_the_rules)?;
-        match choose_route(&self.routes, &view) {
-            Ok(route) => view.route = &self.routes[route].name,
-            // Without its host, the request may well have had a route.
-            Err(_) if view.host().is_empty() => view.route = "",
-            Err(_) => return None,
+    /// Tallies all but a wait. `None` if the request goes no further.
+    fn ask_limiter(&mut self, line: &LoggedRequest, attempt: Attempt) -> Option<Next> {
+        if !line.reached_the_rules {
+            return None;
+        }
+        let Self { limiter, needs, tally, now, .. } = self;
+        let client = limiter.identify(line.peer, &line.headers);
+        let facts = limiter.facts(&line.method, &line.uri, &line.headers, Some(client)).ok()?;
+        // Without its host, the request may well have had a route.
+        if facts.route.is_err() && !facts.host().is_empty() {
+            return None;
         }
 
-        let (mut claims, mut rules) = (Claims::new(), smallvec::SmallVec::<[usize; 4]>::new());
-        for (index, (enforcer, needs)) in limiter.rules.iter().zip(&self.needs).enumerate() {
-            match apply(enforcer, needs, line, &view, &mut self.tally.rules[index], waited) {
-                Application::Applies(claim) => {
-                    rules.push(index);
-                    claims.push(claim);
-                }
-                Application::Faulty(_) if !enforcer.rule.dry_run => {
-                    self.tally.note_bad_key(&view, client, index, now);
-                    return None;
-                }
-                _ => {}
+        let is_retry = matches!(attempt, Attempt::Retry(_));
+        let admission = limiter.admission(&facts, |rule| {
+            claim(rule, &needs[rule.index], line, &facts, &mut tally.rules[rule.index], is_retry)
+        });
+        let mut admission = match admission {
+            Ok(admission) => admission,
+            Err(rejection) => {
+                tally.note_bad_key(&facts, client, rejection.rule()?.index, *now);
+                return None;
             }
-        }
+        };
+        // A detached limiter has nothing to wait for.
+        let next = match admission.decide(*now, attempt).now_or_never()? {
+            Verdict::Wait(waiter) => return Some(Next::Wait(waiter)),
+            Verdict::Pass(ticket) => Some(Next::Send(ticket)),
+            Verdict::Reject(_) => None,
+        };
+        tally.note_decision(&facts, client, &admission.decision());
+        next
+    }
 
-        let mut decision = limiter.decide(Some(client), &claims, now).now_or_never()?;
-        if let Verdict::Wait { max_wait, otherwise, .. } = decision.verdict {
-            request.seat = request.seat.take().or_else(|| limiter.shared.seat(Some(client)));
-            // Penstock logs the time of its last decision, after any waiting.
-            if request.seat.is_some() && now < request.arrived + max_wait && !line.was_refused {
-                return Some(decision.verdict);
+    /// Plans the rest of a request that has passed.
+    fn send(&mut self, mut ticket: Ticket, line: LoggedRequest) {
+        let turn = ticket.turn();
+        match line.left_after.map(|stay| line.time + stay) {
+            Some(left) if left < turn => self.plan(left, Event::End(ticket)),
+            _ if ticket.is_empty() => {}
+            _ => {
+                ticket.on_send(turn);
+                self.plan(turn + line.duration.unwrap_or_default(), Event::Reply(ticket, line.into()));
             }
-            decision.verdict = Verdict::Refuse(otherwise);
         }
-        self.tally.note_decision(&view, rules.into_iter().zip(&claims), &decision, waited, limiter);
-        Some(decision.verdict)
     }
 }
 
-/// How a rule bears on a line. What the line does not show comes from the claim that Penstock logged.
-fn apply<'a>(
-    enforcer: &'a Arc<Enforcer>,
+/// A line's claim on a rule. What the line does not show comes from the claim that Penstock logged.
+fn claim<'a>(
+    rule: &'a Arc<ActiveRule>,
     needs: &Needs,
-    line: &Line,
-    view: &'a View<'_>,
+    line: &LoggedRequest,
+    facts: &'a Facts<'_>,
     tally: &mut RuleTally,
-    again: bool,
-) -> Application<'a> {
-    let rule = &enforcer.rule;
-    tally.never_shown.take_if(|_| needs.is_shown_by(line));
-    let Some((why, tells_match)) = needs.lacking(line) else { return enforcer.apply(view) };
-    let logged = line.claim(rule).and_then(|logged| Some((logged, logged.key.parse().ok()?)));
+    is_retry: bool,
+) -> Result<Claim<'a>, NoClaim> {
+    if tally.never_shown.is_some() && needs.is_shown_by(line) {
+        tally.never_shown = None;
+    }
+    let Some((why, tells_match)) = needs.lacking(line) else { return Claim::new(rule, facts) };
+    let config = &rule.config;
+    let logged = line.claim(config).and_then(|logged| Some((logged, logged.key.parse().ok()?)));
     tally.has_logged_claims |= logged.is_some();
-    if tells_match && (!rule.matches(view) || rule.excepts(view)) {
-        return Application::Unmatched;
+    if tells_match && (!config.matches(facts) || config.excepts(facts)) {
+        return Err(NoClaim::Unmatched);
     }
     let Some((logged, key)) = logged else {
-        if !again {
+        if !is_retry {
             tally.note_undecided(why, line.claims.is_some());
         }
-        return Application::Unmatched;
+        return Err(NoClaim::Unmatched);
     };
-    let tier =
-        rule.budget().and_then(|budget| budget.tiers.iter().position(|tier| Some(&tier.name) == logged.tier.as_ref()));
-    let cost = rule.budget().map_or(1, |budget| budget.cost_of(&view.path));
-    Application::Applies(Claim { enforcer, key, tier, cost, identity: None })
+    let tier = config
+        .budget()
+        .and_then(|budget| budget.tiers.iter().position(|tier| Some(&tier.name) == logged.tier.as_ref()));
+    Ok(Claim::with_key(rule, key, tier, facts))
 }

@@ -7,22 +7,23 @@ use http::header;
 use ipnet::IpNet;
 use serde::Serialize;
 
-use super::{inputs::Counts, line::Line, needs::Needs};
+use super::{inputs::Counts, logged::LoggedRequest, needs::Needs};
 use crate::{
-    algorithm::{DAY, HOUR, MINUTE, Micros, SECOND},
+    algorithm::{MINUTE, SECOND, Span, Timestamp},
     config::{Budget, Kind},
-    limiter::{Claim, Decision, Limiter, Outcome, Verdict},
+    limiter::{Decision, Limiter, Outcome},
     metrics::Frequent,
-    request::{Client, View, is_private, printable, spelled},
+    request::{Client, Facts, format_network, is_private, printable},
 };
 
 const CLIENTS_LISTED: usize = 10;
 const DETAILS_LISTED: usize = 3;
 
-/// The timeline takes the first of these widths that gives it at most so many slots.
-const WIDTHS: [Micros; 10] =
-    [MINUTE, 5 * MINUTE, 15 * MINUTE, HOUR, 3 * HOUR, 6 * HOUR, DAY, 7 * DAY, 28 * DAY, 364 * DAY];
-const MAX_SLOTS: u64 = 32;
+/// The timeline takes the first of these widths that gives it at most so many intervals.
+const WIDTH_MINUTES: [u64; 10] =
+    [1, 5, 15, 60, 3 * 60, 6 * 60, DAY_MINUTES, 7 * DAY_MINUTES, 28 * DAY_MINUTES, 364 * DAY_MINUTES];
+const DAY_MINUTES: u64 = 24 * 60;
+const MAX_INTERVALS: u64 = 32;
 
 /// Lines from private addresses are mentioned from this share of all, in percent.
 const MANY: u64 = 10;
@@ -40,7 +41,7 @@ pub struct Summary {
     pub notes: Vec<String>,
     pub most_refused: Vec<ClientSummary>,
     pub timeline_seconds: u64,
-    pub timeline: Vec<Slot>,
+    pub timeline: Vec<Interval>,
 }
 
 /// The counts are `None` if the log cannot decide the rule at all. A dry run's are what it would do.
@@ -68,7 +69,7 @@ pub struct ClientSummary {
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
-pub struct Slot {
+pub struct Interval {
     /// In seconds since 1970.
     pub start: u64,
     pub requests: u64,
@@ -80,7 +81,7 @@ pub(super) struct Tally {
     pub rules: Vec<RuleTally>,
     clients: HashMap<IpNet, ClientTally>,
     /// By minute.
-    minutes: BTreeMap<u64, Slot>,
+    minutes: BTreeMap<u64, Interval>,
     decided: u64,
     coarse: u64,
     without_client: u64,
@@ -158,60 +159,53 @@ impl Tally {
     }
 
     /// Notes what a line says about the log itself.
-    pub fn note_line(&mut self, line: &Line, limiter: &Limiter) {
-        let client = limiter.client.identify(line.peer, &line.headers);
-        let trusted = limiter.client.trusted_proxies.contains(client.address);
+    pub fn note_line(&mut self, line: &LoggedRequest, limiter: &Limiter) {
+        let client = limiter.identify(line.peer, &line.headers);
+        let trusted = limiter.client_policy().trusted_proxies.contains(client.address);
         self.without_client += u64::from(trusted);
         self.from_private += u64::from(!trusted && !client.exempt && is_private(client.address));
         self.coarse += u64::from(line.coarse);
     }
 
-    /// `claims` has each claim's rule, by index.
-    pub fn note_decision<'a, 'b: 'a>(
-        &mut self,
-        view: &View<'_>,
-        claims: impl Iterator<Item = (usize, &'a Claim<'b>)>,
-        decision: &Decision,
-        waited: bool,
-        limiter: &Limiter,
-    ) {
-        let Some(client) = view.client else { return };
-        for (index, (rule, claim)) in claims.enumerate() {
-            let (rule, outcome) = (&mut self.rules[rule], decision.outcome(index, claim));
-            let refused = matches!(outcome, Some(Outcome::Refused | Outcome::WouldRefuse));
-            let held = outcome == Some(Outcome::Held)
-                || (waited && outcome == Some(Outcome::Allowed) && claim.enforcer.in_flight(claim.key) > 0);
-            (rule.matched, rule.held, rule.refused) =
-                (rule.matched + 1, rule.held + u64::from(held), rule.refused + u64::from(refused));
-            let spent = claim.enforcer.gauge(claim.tier).map_or(0, |gauge| {
-                let balance = limiter.shared.store.balance(gauge, claim.key, decision.time);
-                ((balance.size - balance.remaining) * 100).div_ceil(balance.size) as u8
-            });
+    pub fn note_decision(&mut self, facts: &Facts<'_>, client: Client, decision: &Decision<'_, '_>) {
+        for claim in decision.claims {
+            let held = claim.outcome == Some(Outcome::Held);
+            let refused = claim.outcome.is_some_and(Outcome::is_refusal);
+            let rule = &mut self.rules[claim.rule.index];
+            rule.matched += 1;
+            rule.held += u64::from(held);
+            rule.refused += u64::from(refused);
             let own = rule.clients.entry(client.network).or_default();
-            *own = Closeness { peak: own.peak.max(spent), held: own.held || held, refused: own.refused || refused };
+            own.held |= held;
+            own.refused |= refused;
+            if let Some(balance) = claim.rule.balance(claim.key, claim.tier, decision.time) {
+                own.peak = own.peak.max(((balance.size - balance.remaining) * 100).div_ceil(balance.size) as u8);
+            }
         }
-        self.note_request(view, client, !matches!(decision.verdict, Verdict::Pass { .. }), decision.time);
+        self.note_request(facts, client, decision.outcome == Outcome::Refused, decision.time);
     }
 
     /// Notes a request that a rule cannot key, and so turns away with 400.
-    pub fn note_bad_key(&mut self, view: &View<'_>, client: Client, rule: usize, now: Micros) {
+    pub fn note_bad_key(&mut self, facts: &Facts<'_>, client: Client, rule: usize, now: Timestamp) {
         let rule = &mut self.rules[rule];
         (rule.matched, rule.refused) = (rule.matched + 1, rule.refused + 1);
         rule.clients.entry(client.network).or_default().refused = true;
-        self.note_request(view, client, true, now);
+        self.note_request(facts, client, true, now);
     }
 
-    fn note_request(&mut self, view: &View<'_>, client: Client, refused: bool, now: Micros) {
-        let (own, slot) =
-            (self.clients.entry(client.network).or_default(), self.minutes.entry(now / MINUTE).or_default());
-        (self.decided, own.requests, slot.requests) = (self.decided + 1, own.requests + 1, slot.requests + 1);
+    fn note_request(&mut self, facts: &Facts<'_>, client: Client, refused: bool, now: Timestamp) {
+        let (own, interval) = (
+            self.clients.entry(client.network).or_default(),
+            self.minutes.entry(now.since_epoch() / MINUTE).or_default(),
+        );
+        (self.decided, own.requests, interval.requests) = (self.decided + 1, own.requests + 1, interval.requests + 1);
         if refused {
-            (own.refused, slot.refused) = (own.refused + 1, slot.refused + 1);
-            let agent = view
+            (own.refused, interval.refused) = (own.refused + 1, interval.refused + 1);
+            let agent = facts
                 .headers
                 .get(header::USER_AGENT)
                 .map_or("(no user agent)".into(), |agent| printable(agent.as_bytes()));
-            let path = format!("{} {}", view.method, printable(view.uri.path().as_bytes()));
+            let path = format!("{} {}", facts.method, printable(facts.uri.path().as_bytes()));
             for (details, text) in own.details.get_or_insert_default().iter_mut().zip([path, agent]) {
                 details.note(text, || 0).into_iter().for_each(|count| *count += 1);
             }
@@ -226,18 +220,18 @@ impl Tally {
             let [paths, user_agents] =
                 client.details.as_ref().map(|details| details.each_ref().map(commonest)).unwrap_or_default();
             ClientSummary {
-                client: spelled(*network),
+                client: format_network(*network),
                 requests: client.requests,
                 refused: client.refused,
                 paths,
                 user_agents,
             }
         });
-        let names = limiter.rules.iter().map(|enforcer| enforcer.rule.name.clone());
+        let names = limiter.rules().iter().map(|rule| rule.name().to_owned());
         Summary {
             lines: counts.lines,
             skipped: counts.skipped,
-            refused: timeline.iter().map(|slot| slot.refused).sum(),
+            refused: timeline.iter().map(|interval| interval.refused).sum(),
             most_refused: most_refused.collect(),
             rules: names.zip(self.rules.into_iter().map(|rule| rule.summarise(self.decided))).collect(),
             without_client: self.without_client,
@@ -248,25 +242,25 @@ impl Tally {
         }
     }
 
-    fn timeline(&self) -> (Micros, Vec<Slot>) {
-        let time = |entry: Option<(&u64, _)>| entry.map_or(0, |(minute, _)| minute * MINUTE);
-        let (first, last) = (time(self.minutes.first_key_value()), time(self.minutes.last_key_value()));
-        let width = WIDTHS
-            .into_iter()
-            .find(|width| last / width - first / width < MAX_SLOTS)
-            .unwrap_or(WIDTHS[WIDTHS.len() - 1]);
-        let mut slots: Vec<_> = (first / width..=last / width)
-            .map(|slot| Slot { start: slot * width / SECOND, ..Slot::default() })
+    /// The width of an interval, and the intervals.
+    fn timeline(&self) -> (Span, Vec<Interval>) {
+        let first = self.minutes.keys().next().copied().unwrap_or(0);
+        let last = self.minutes.keys().next_back().copied().unwrap_or(0);
+        let [narrower @ .., widest] = WIDTH_MINUTES;
+        let width = narrower.into_iter().find(|width| last / width - first / width < MAX_INTERVALS).unwrap_or(widest);
+        let mut intervals: Vec<_> = (first / width..=last / width)
+            .map(|interval| Interval { start: interval * width * MINUTE / SECOND, ..Interval::default() })
             .collect();
         for (minute, counts) in &self.minutes {
-            let slot = &mut slots[(minute * MINUTE / width - first / width) as usize];
-            (slot.requests, slot.refused) = (slot.requests + counts.requests, slot.refused + counts.refused);
+            let interval = &mut intervals[(minute / width - first / width) as usize];
+            interval.requests += counts.requests;
+            interval.refused += counts.refused;
         }
-        (width, slots)
+        (width * MINUTE, intervals)
     }
 
     fn notes(&self, limiter: &Limiter, counts: Counts) -> Vec<String> {
-        let finer_than_a_second = limiter.rules.iter().map(|enforcer| &enforcer.rule).filter(|rule| {
+        let finer_than_a_second = limiter.rules().iter().map(|rule| &rule.config).filter(|rule| {
             let fine = |budget: &Budget| {
                 budget.allowance.rate.period < SECOND
                     || budget.allowance.meter.size() * budget.allowance.rate.period / SECOND
@@ -280,7 +274,7 @@ impl Tally {
                 self.without_client > 0,
                 format!(
                     "{} lines come from a trusted proxy and name no client. Each proxy counts as one client, so figures by address \
-                 are wrong for them. Log X-Forwarded-For.",
+                 are wrong for them. LogFile X-Forwarded-For.",
                     self.without_client
                 ),
             ),

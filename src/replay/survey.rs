@@ -6,9 +6,9 @@ use foldhash::HashMap;
 use http::{Method, Uri, header};
 use ipnet::IpNet;
 
-use super::{Inputs, line::Line};
+use super::{Inputs, logged::LoggedRequest};
 use crate::{
-    algorithm::{HOUR, MINUTE, Micros},
+    algorithm::{HOUR, MINUTE, Span, Timestamp},
     metrics::Frequent,
     request::{ClientPolicy, PathPattern, Readings},
 };
@@ -22,7 +22,7 @@ const ROOM: u64 = 2;
 const FLOOR: u64 = 120;
 
 /// An endpoint's limit is so many times its median client's busiest quarter of an hour, and at least the floor.
-const ENDPOINT_PERIOD: Micros = 15 * MINUTE;
+const ENDPOINT_PERIOD: Span = Span::from_secs(15 * 60);
 const ENDPOINT_ROOM: u64 = 5;
 const ENDPOINT_FLOOR: u64 = 10;
 
@@ -57,15 +57,15 @@ struct Peak {
 }
 
 impl Peak {
-    fn note(&mut self, line: &Line, period: Micros) {
-        let window = (line.time / period).max(self.window);
+    fn note(&mut self, line: &LoggedRequest, period: Span) {
+        let window = (line.time.since_epoch() / period).max(self.window);
         if window > self.window {
             (self.previous, self.current, self.window) =
                 (if window == self.window + 1 { self.current } else { 0 }, 0, window);
         }
         (self.current, self.requests) = (self.current + 1, self.requests + 1);
         self.failures += u64::from(line.status.is_client_error());
-        self.most = self.most.max(self.current + self.previous * (period - line.time % period) / period);
+        self.most = self.most.max(self.current + self.previous * (period - line.time.since_epoch() % period) / period);
     }
 }
 
@@ -116,7 +116,7 @@ pub fn survey(policy: &ClientPolicy, mut inputs: Inputs) -> io::Result<Advice> {
     hammered.sort_by_key(|found| (std::cmp::Reverse(found.requests), found.proposal.endpoint.clone()));
     hammered.truncate(MAX_ENDPOINT_RULES);
 
-    let thin = thinness(&clients, times.map_or(0, |(first, last): (Micros, Micros)| last.saturating_sub(first)));
+    let thin = thinness(&clients, times.map_or(Span::ZERO, |(first, last): (Timestamp, Timestamp)| last - first));
     for culprit in hammered.iter().flat_map(|found| &found.culprits) {
         clients.remove(culprit);
     }
@@ -131,14 +131,14 @@ pub fn survey(policy: &ClientPolicy, mut inputs: Inputs) -> io::Result<Advice> {
 }
 
 /// The host that a header names, alone or in a URL, without `www.`.
-fn host_in(line: &Line, name: header::HeaderName) -> Option<String> {
+fn host_in(line: &LoggedRequest, name: header::HeaderName) -> Option<String> {
     let text = line.headers.get(&name)?.to_str().ok()?;
     let authority =
         if name == header::HOST { text } else { text.split_once("://")?.1.split(['/', ' ', ')', ';']).next()? };
     Some(authority.parse::<Uri>().ok()?.host()?.trim_start_matches("www.").to_ascii_lowercase())
 }
 
-fn thinness(clients: &Clients, span: Micros) -> Option<String> {
+fn thinness(clients: &Clients, span: Span) -> Option<String> {
     let requests: u64 = clients.values().map(|peak| peak.requests).sum();
     (requests < THIN_REQUESTS || clients.len() < THIN_CLIENTS || span < HOUR).then(|| {
         format!(

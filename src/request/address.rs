@@ -40,7 +40,7 @@ pub fn network(address: IpAddr, v4_prefix: u8, v6_prefix: u8) -> IpNet {
 }
 
 /// A network as people write it: one address has no prefix length.
-pub fn spelled(network: IpNet) -> String {
+pub fn format_network(network: IpNet) -> String {
     if network.prefix_len() == network.max_prefix_len() { network.addr().to_string() } else { network.to_string() }
 }
 

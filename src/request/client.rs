@@ -8,6 +8,7 @@ use ipnet::IpNet;
 use super::{AddressSet, canonical, network, parse_address};
 
 pub static X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+pub static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
 /// How to find a request's client.
 #[derive(Clone, Debug, PartialEq)]

@@ -9,10 +9,13 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
-use super::{Client, View, network, printable, same_parameter, spelled};
+use super::{Client, Facts, format_network, network, printable, same_parameter};
 
 /// The IPv6 prefix that goes with an `ip/N` key: what one site is usually given.
 const SITE_PREFIX: u8 = 48;
+
+/// The kinds of [`KeyPart`] as they are written, for help and error messages.
+pub const KEY_KINDS: &str = "ip, ip/24, header:NAME, cookie:NAME, query:NAME, bearer, host, path or global";
 
 /// A key's fingerprint: the first 64 bits of a SHA-256, the same on every node and in every run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -37,9 +40,10 @@ pub fn digest(value: &[u8]) -> [u8; 32] {
     Sha256::digest(value).into()
 }
 
-/// One thing that a key is made of.
+/// One thing that a key is made of. Only `request` and `config` know the kinds: all other modules
+/// ask a [`KeySpec`] what they need to know.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Part {
+pub enum KeyPart {
     Ip,
     /// An IPv4 network of this prefix length.
     Network(u8),
@@ -52,7 +56,15 @@ pub enum Part {
     Global,
 }
 
-impl Part {
+/// What a key is read from, beyond the client's address and the path.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Input {
+    Header(HeaderName),
+    /// A query parameter.
+    Parameter(String),
+}
+
+impl KeyPart {
     /// Whether the client supplies it, so that it can be missing or invented, and is a secret.
     pub fn is_value(&self) -> bool {
         matches!(self, Self::Header(_) | Self::Cookie(_) | Self::Query(_) | Self::Bearer)
@@ -62,6 +74,17 @@ impl Part {
         matches!(self, Self::Ip | Self::Network(_))
     }
 
+    fn input(&self) -> Option<Input> {
+        match self {
+            Self::Header(name) => Some(Input::Header(name.clone())),
+            Self::Cookie(_) => Some(Input::Header(header::COOKIE)),
+            Self::Bearer => Some(Input::Header(header::AUTHORIZATION)),
+            Self::Host => Some(Input::Header(header::HOST)),
+            Self::Query(name) => Some(Input::Parameter(name.clone())),
+            Self::Ip | Self::Network(_) | Self::Path | Self::Global => None,
+        }
+    }
+
     fn of_client(&self, client: Client) -> Piece<'static> {
         Piece::Address(match *self {
             Self::Network(prefix) => network(client.address, prefix, SITE_PREFIX),
@@ -69,19 +92,19 @@ impl Part {
         })
     }
 
-    fn read<'a>(&self, view: &'a View<'_>) -> Result<Piece<'a>, KeyFault> {
-        let lines = |name| view.headers.get_all(name).into_iter().map(|line| line.as_bytes().trim_ascii());
+    fn read<'a>(&self, facts: &'a Facts<'_>) -> Result<Piece<'a>, KeyError> {
+        let lines = |name| facts.headers.get_all(name).into_iter().map(|line| line.as_bytes().trim_ascii());
         let value = match self {
             Self::Ip | Self::Network(_) => {
-                return view.client.map(|client| self.of_client(client)).ok_or(KeyFault::NoAddress);
+                return facts.client.map(|client| self.of_client(client)).ok_or(KeyError::NoAddress);
             }
-            Self::Host => return Ok(Piece::Public(view.host())),
-            Self::Path => return Ok(Piece::Public(view.path.normal().into())),
+            Self::Host => return Ok(Piece::Public(facts.host())),
+            Self::Path => return Ok(Piece::Public(facts.path.normal().into())),
             Self::Global => return Ok(Piece::Public("global".into())),
             Self::Header(name) if name == header::AUTHORIZATION => single(lines(name).map(credentials)),
             Self::Header(name) => single(lines(name).map(Cow::from)),
             Self::Bearer => single(lines(&header::AUTHORIZATION).map(|line| bearer(line).unwrap_or_default().into())),
-            Self::Query(name) => single(view.query(name).map(|value| value.into_owned().into_bytes().into())),
+            Self::Query(name) => single(facts.query(name).map(|value| value.into_owned().into_bytes().into())),
             Self::Cookie(name) => {
                 let pairs = lines(&header::COOKIE).flat_map(|line| line.split(|&byte| byte == b';'));
                 single(pairs.filter_map(|pair| cookie(pair, name)))
@@ -89,8 +112,8 @@ impl Part {
         };
         match value {
             Ok(Some(value)) => Ok(Piece::Secret(value)),
-            Ok(None) => Err(KeyFault::Missing(self.clone())),
-            Err(Differing) => Err(KeyFault::Conflict(self.clone())),
+            Ok(None) => Err(KeyError::Missing(self.clone())),
+            Err(Differing) => Err(KeyError::Conflict(self.clone())),
         }
     }
 }
@@ -128,7 +151,7 @@ fn cookie<'a>(pair: &'a [u8], name: &str) -> Option<Cow<'a, [u8]>> {
     same_parameter(str::from_utf8(found).ok()?.trim(), name).then(|| percent_decode(value).into())
 }
 
-impl FromStr for Part {
+impl FromStr for KeyPart {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -146,16 +169,11 @@ impl FromStr for Part {
             ("query", name) => Some(Self::Query(name.into())),
             _ => None,
         };
-        part.ok_or_else(|| {
-            format!(
-                "`{}` is not a key: write ip, ip/24, header:NAME, cookie:NAME, query:NAME, bearer, host, path or global, and several as a list",
-                text.escape_debug()
-            )
-        })
+        part.ok_or_else(|| format!("`{}` is not a key: write {KEY_KINDS}, and several as a list", text.escape_debug()))
     }
 }
 
-impl fmt::Display for Part {
+impl fmt::Display for KeyPart {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Ip => f.write_str("ip"),
@@ -173,11 +191,11 @@ impl fmt::Display for Part {
 
 /// Why a request has no key.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum KeyFault {
+pub enum KeyError {
     #[error("{0} is missing")]
-    Missing(Part),
+    Missing(KeyPart),
     #[error("{0} is sent twice, with different values")]
-    Conflict(Part),
+    Conflict(KeyPart),
     #[error("the client's address is not known")]
     NoAddress,
 }
@@ -192,21 +210,21 @@ pub enum OnMissingKey {
 
 /// The parts of a rule's key. There is at least one.
 #[derive(Clone, Debug, PartialEq)]
-pub struct KeySpec(pub Vec<Part>);
+pub struct KeySpec(pub Vec<KeyPart>);
 
 impl KeySpec {
-    /// The key of `view`.
-    pub fn identify<'a>(&self, view: &'a View<'_>, on_missing: OnMissingKey) -> Result<Identity<'a>, KeyFault> {
+    /// The key of `facts`.
+    pub fn identify<'a>(&self, facts: &'a Facts<'_>, on_missing: OnMissingKey) -> Result<Identity<'a>, KeyError> {
         let mut pieces = SmallVec::new();
         for part in &self.0 {
-            pieces.push(match part.read(view) {
-                Err(KeyFault::Missing(_)) if on_missing == OnMissingKey::Ip && !view.is_preflight() => {
-                    Part::Ip.read(view)?
+            pieces.push(match part.read(facts) {
+                Err(KeyError::Missing(_)) if on_missing == OnMissingKey::Ip && !facts.is_preflight() => {
+                    KeyPart::Ip.read(facts)?
                 }
                 // Browsers do send one name twice, for two paths or domains, so that is not turned away.
                 // It is not known which of them the app takes, so neither counts.
-                Err(KeyFault::Conflict(Part::Cookie(_))) if on_missing != OnMissingKey::Refuse => {
-                    Part::Ip.read(view)?
+                Err(KeyError::Conflict(KeyPart::Cookie(_))) if on_missing != OnMissingKey::Refuse => {
+                    KeyPart::Ip.read(facts)?
                 }
                 other => other?,
             });
@@ -220,14 +238,14 @@ impl KeySpec {
         if let [part] = &self.0[..] {
             pieces.extend(client.filter(|_| part.is_address() || part.is_value()).map(|client| part.of_client(client)));
             pieces.extend(match part {
-                Part::Ip | Part::Network(_) => None,
-                Part::Host | Part::Path | Part::Global => Some(Piece::Public(text.to_lowercase().into())),
-                Part::Header(name) if name == header::AUTHORIZATION => {
+                KeyPart::Ip | KeyPart::Network(_) => None,
+                KeyPart::Host | KeyPart::Path | KeyPart::Global => Some(Piece::Public(text.to_lowercase().into())),
+                KeyPart::Header(name) if name == header::AUTHORIZATION => {
                     Some(Piece::Secret(credentials(text.trim().as_bytes())))
                 }
-                Part::Bearer => Some(Piece::Secret(bearer(text.as_bytes()).unwrap_or(text.as_bytes()).into())),
-                Part::Cookie(_) | Part::Query(_) => Some(Piece::Secret(percent_decode(text.as_bytes()).into())),
-                Part::Header(_) => Some(Piece::Secret(text.as_bytes().into())),
+                KeyPart::Bearer => Some(Piece::Secret(bearer(text.as_bytes()).unwrap_or(text.as_bytes()).into())),
+                KeyPart::Cookie(_) | KeyPart::Query(_) => Some(Piece::Secret(percent_decode(text.as_bytes()).into())),
+                KeyPart::Header(_) => Some(Piece::Secret(text.as_bytes().into())),
             });
         }
         pieces.into_iter().map(|piece| Identity([piece].into()).key()).chain(text.parse()).collect()
@@ -237,11 +255,30 @@ impl KeySpec {
     pub fn tells_clients_apart(&self) -> bool {
         self.0.iter().any(|part| part.is_address() || part.is_value())
     }
+
+    /// Whether all requests have the same key.
+    pub fn is_global(&self) -> bool {
+        self.0 == [KeyPart::Global]
+    }
+
+    /// The headers and query parameters that the key is read from.
+    pub fn inputs(&self) -> impl Iterator<Item = Input> {
+        self.0.iter().filter_map(KeyPart::input)
+    }
+
+    /// The parts as one word. Stored state is found by it, so its spelling must never change.
+    pub fn id(&self) -> String {
+        self.joined(",")
+    }
+
+    fn joined(&self, separator: &str) -> String {
+        self.0.iter().map(KeyPart::to_string).collect::<Vec<_>>().join(separator)
+    }
 }
 
 impl fmt::Display for KeySpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.iter().map(Part::to_string).collect::<Vec<_>>().join(" and "))
+        f.write_str(&self.joined(" and "))
     }
 }
 
@@ -285,7 +322,7 @@ impl Identity<'_> {
     /// What operators see, and can give back to `inspect`. It holds no secret.
     pub fn label(&self) -> String {
         match &self.0[..] {
-            [Piece::Address(network)] => spelled(*network),
+            [Piece::Address(network)] => format_network(*network),
             [Piece::Public(text)] if !text.is_empty() && printable(text.as_bytes()) == *text => text.to_string(),
             _ => self.key().to_string(),
         }

@@ -2,20 +2,12 @@
 
 use std::{borrow::Cow, fmt};
 
-use http::{HeaderName, Method};
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
 
-use super::{AddressSet, HostPattern, PathPattern, ValuePattern, View};
+use super::{AddressSet, Facts, HostPattern, PathPattern, ValuePattern, same_header};
 
-/// Headers with which frameworks let a POST stand for another method, and the spellings that PHP
-/// reads as the same.
-pub const METHOD_OVERRIDES: [&str; 6] = [
-    "x-http-method-override",
-    "x-http-method",
-    "x-method-override",
-    "x_http_method_override",
-    "x_http_method",
-    "x_method_override",
-];
+/// Headers with which frameworks let a POST stand for another method.
+const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
 
 /// What to do where a request can be read in several ways.
 #[derive(Clone, Copy, PartialEq)]
@@ -51,24 +43,25 @@ pub struct Matcher {
 
 impl Matcher {
     /// The name of the first field that does not hold, or `None` if the matcher does.
-    pub fn mismatch(&self, view: &View<'_>, how: Quantifier) -> Option<&'static str> {
+    pub fn mismatch(&self, facts: &Facts<'_>, how: Quantifier) -> Option<&'static str> {
         let path = |reading: &str| self.paths.iter().any(|path| path.matches(reading, how == Quantifier::Any));
         let value =
             |patterns: &[ValuePattern], value: Cow<'_, str>| patterns.iter().any(|pattern| pattern.matches(&value));
         let header = |(name, patterns): &(HeaderName, Vec<ValuePattern>)| {
-            how.over(view.headers.get_all(name).iter(), |line| {
+            how.over(facts.headers.get_all(name).iter(), |line| {
                 value(patterns, String::from_utf8_lossy(line.as_bytes()))
             })
         };
         let address = |set: &AddressSet| {
-            view.client
+            facts
+                .client
                 .is_some_and(|client| set.contains(client.address) && !(client.obscured && how == Quantifier::All))
         };
-        if !self.paths.is_empty() && !how.over(view.path.iter(), path) {
+        if !self.paths.is_empty() && !how.over(facts.path.iter(), path) {
             Some("path")
-        } else if !self.methods.is_empty() && !how.over(methods(view), |method| self.covers(&method)) {
+        } else if !self.methods.is_empty() && !how.over(methods(facts), |method| self.covers(&method)) {
             Some("method")
-        } else if !self.hosts.is_empty() && !self.hosts.iter().any(|host| host.matches(&view.host())) {
+        } else if !self.hosts.is_empty() && !self.hosts.iter().any(|host| host.matches(&facts.host())) {
             Some("host")
         } else if !self.addresses.iter().all(address) {
             Some("ip")
@@ -77,10 +70,12 @@ impl Matcher {
         } else if !self
             .queries
             .iter()
-            .all(|(name, patterns)| how.over(view.query(name), |found| value(patterns, found)))
+            .all(|(name, patterns)| how.over(facts.query(name), |found| value(patterns, found)))
         {
             Some("query")
-        } else if !self.routes.is_empty() && !self.routes.iter().any(|route| route == view.route) {
+        } else if !self.routes.is_empty()
+            && !facts.route.is_ok_and(|route| self.routes.iter().any(|name| name == route.name))
+        {
             Some("route")
         } else {
             None
@@ -93,12 +88,17 @@ impl Matcher {
     }
 }
 
+/// The methods that a request's headers ask the app to take instead of its own.
+pub fn method_overrides(headers: &HeaderMap) -> impl Iterator<Item = &HeaderValue> {
+    METHOD_OVERRIDES.into_iter().flat_map(move |name| {
+        headers.iter().filter(move |(found, _)| same_header(found.as_str(), name)).map(|(_, value)| value)
+    })
+}
+
 /// The request's method, and any that it asks the app to take instead.
-fn methods<'a>(view: &View<'a>) -> impl Iterator<Item = Cow<'a, str>> {
-    let headers = view.headers;
-    let in_headers = METHOD_OVERRIDES.into_iter().flat_map(move |name| headers.get_all(name));
-    let in_headers = in_headers.map(|line| String::from_utf8_lossy(line.as_bytes()));
-    std::iter::once(view.method.as_str().into()).chain(in_headers).chain(view.query("_method"))
+fn methods<'a>(facts: &Facts<'a>) -> impl Iterator<Item = Cow<'a, str>> {
+    let in_headers = method_overrides(facts.headers).map(|line| String::from_utf8_lossy(line.as_bytes()));
+    std::iter::once(facts.method.as_str().into()).chain(in_headers).chain(facts.query("_method"))
 }
 
 impl fmt::Display for Matcher {

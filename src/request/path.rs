@@ -8,8 +8,6 @@ use std::borrow::Cow;
 use percent_encoding::percent_decode_str;
 use smallvec::{SmallVec, smallvec};
 
-use super::TooTangled;
-
 /// The most bytes in all readings of a path. It bounds the work that one request can cause.
 const MAX_BYTES: usize = 256 * 1024;
 
@@ -27,12 +25,16 @@ const STEPS: [fn(&str) -> String; 10] = [
     cut_after_script,
 ];
 
+/// The path has more readings than are worth working through.
+#[derive(Debug)]
+pub struct PathTooComplex;
+
 /// All readings of one path, in lower case. The last has had every step.
 #[derive(Debug)]
 pub struct Readings<'a>(SmallVec<[Cow<'a, str>; 1]>);
 
 impl<'a> Readings<'a> {
-    pub fn of(path: &'a str) -> Result<Self, TooTangled> {
+    pub fn of(path: &'a str) -> Result<Self, PathTooComplex> {
         if is_plain(path) {
             return Ok(Self(smallvec![path.into()]));
         }
@@ -44,7 +46,7 @@ impl<'a> Readings<'a> {
                 readings.push(reading);
             }
             if readings.iter().map(String::len).sum::<usize>() > MAX_BYTES {
-                return Err(TooTangled);
+                return Err(PathTooComplex);
             }
         }
         Ok(Self(readings.into_iter().map(Cow::Owned).collect()))
@@ -124,7 +126,9 @@ fn resolve_dots(path: &str) -> String {
             name => kept.push(name),
         }
     }
-    kept.extend((path.ends_with("/.") || path.ends_with("/..")).then_some(""));
+    if path.ends_with("/.") || path.ends_with("/..") {
+        kept.push("");
+    }
     format!("/{}", kept.join("/"))
 }
 

@@ -35,7 +35,7 @@ impl fmt::Display for ValuePattern {
 pub struct HostPattern(String);
 
 impl HostPattern {
-    /// `host` is as [`super::View::host`] gives it.
+    /// `host` is as [`super::Facts::host`] gives it.
     pub fn matches(&self, host: &str) -> bool {
         self.0.strip_prefix('*').map_or(self.0 == host, |suffix| host.ends_with(suffix))
     }

@@ -1,24 +1,36 @@
 //! Which route serves a request.
 
-use super::{HostPattern, PathPattern, Readings, View};
+use super::{HostPattern, PathPattern, Readings};
 
-/// The requests that a route asks for. An empty list is no condition.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// The name of the route that `[upstream]` makes.
+pub const DEFAULT_ROUTE: &str = "default";
+
+/// A route's name, and the requests that it asks for. An empty list is no condition.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Selector {
+    pub name: String,
     pub hosts: Vec<HostPattern>,
     pub paths: Vec<PathPattern>,
+    /// The upstream's URL has a path, which requests must stay beneath.
+    pub confined: bool,
 }
 
-/// What [`choose_route`] needs to know of a route.
-pub trait Destination {
-    fn selector(&self) -> &Selector;
+/// Chooses among routes. The default has one route, which serves everything.
+#[derive(Clone, Debug)]
+pub struct Router {
+    selectors: Vec<Selector>,
+}
 
-    /// Whether the upstream's URL has a path, which requests must stay beneath.
-    fn is_confined(&self) -> bool;
+/// The route that serves a request.
+#[derive(Clone, Copy, Debug)]
+pub struct RouteId<'a> {
+    /// Its position among the file's routes.
+    pub index: usize,
+    pub name: &'a str,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-pub enum RouteFault {
+pub enum RouteError {
     #[error("no route serves this host and path")]
     NotFound,
     #[error("the path can be read as belonging to different routes")]
@@ -27,31 +39,76 @@ pub enum RouteFault {
     Climbs,
 }
 
-/// The index of the route for `view`: the most specific host, then the longest path.
-///
-/// A host that some route names is served only by routes that name it as closely.
-pub fn choose_route(routes: &[impl Destination], view: &View<'_>) -> Result<usize, RouteFault> {
-    let host_rank = |selector: &Selector| match &selector.hosts[..] {
-        [] => Some(0),
-        hosts => hosts.iter().filter(|host| host.matches(&view.host())).map(HostPattern::specificity).max(),
-    };
-    let path_rank = |selector: &Selector, reading| match &selector.paths[..] {
-        [] => Some(0),
-        paths => paths.iter().filter(|path| path.matches(reading, false)).map(|path| 1 + path.specificity()).max(),
-    };
-    let best_host = routes.iter().filter_map(|route| host_rank(route.selector())).max();
-    let mut choices = view.path.iter().map(|reading| {
-        let selectors = routes.iter().map(Destination::selector).enumerate();
-        let candidates = selectors.filter(|(_, selector)| best_host.is_some() && host_rank(selector) == best_host);
-        candidates
-            .filter_map(|(index, selector)| Some((path_rank(selector, reading)?, index)))
-            .max()
-            .map(|(_, index)| index)
-    });
-    let first = choices.next().flatten();
-    if choices.any(|other| other != first) {
-        return Err(RouteFault::Ambiguous);
+impl Default for Selector {
+    fn default() -> Self {
+        Self { name: DEFAULT_ROUTE.into(), hosts: Vec::new(), paths: Vec::new(), confined: false }
     }
-    let index = first.ok_or(RouteFault::NotFound)?;
-    if routes[index].is_confined() && Readings::climbs(view.uri.path()) { Err(RouteFault::Climbs) } else { Ok(index) }
+}
+
+impl Selector {
+    /// How closely it names the host. `None` if it does not serve it.
+    fn host_rank(&self, host: &str) -> Option<usize> {
+        if self.hosts.is_empty() {
+            return Some(0);
+        }
+        self.hosts.iter().filter(|pattern| pattern.matches(host)).map(HostPattern::specificity).max()
+    }
+
+    /// How closely it names one reading of the path. `None` if it does not serve it.
+    fn path_rank(&self, reading: &str) -> Option<usize> {
+        if self.paths.is_empty() {
+            return Some(0);
+        }
+        let matching = self.paths.iter().filter(|pattern| pattern.matches(reading, false));
+        matching.map(|pattern| 1 + pattern.specificity()).max()
+    }
+}
+
+impl Default for Router {
+    fn default() -> Self {
+        Self::new(vec![Selector::default()])
+    }
+}
+
+impl Router {
+    pub fn new(selectors: Vec<Selector>) -> Self {
+        Self { selectors }
+    }
+
+    /// Whether the choice of a route depends on the host.
+    pub fn reads_host(&self) -> bool {
+        self.selectors.iter().any(|selector| !selector.hosts.is_empty())
+    }
+
+    /// The route with the most specific host, and then the longest path.
+    ///
+    /// A host that some route names is served only by routes that name it as closely. Every reading
+    /// of the path must lead to the same route.
+    pub(super) fn choose(&self, host: &str, path: &str, readings: &Readings<'_>) -> Result<RouteId<'_>, RouteError> {
+        let host_ranks = self.selectors.iter().filter_map(|selector| selector.host_rank(host));
+        let best_host = host_ranks.max().ok_or(RouteError::NotFound)?;
+        let mut choices = readings.iter().map(|reading| self.longest_path(host, best_host, reading));
+        let first = choices.next().flatten();
+        if choices.any(|other| other != first) {
+            return Err(RouteError::Ambiguous);
+        }
+        let index = first.ok_or(RouteError::NotFound)?;
+        let selector = &self.selectors[index];
+        if selector.confined && Readings::climbs(path) {
+            return Err(RouteError::Climbs);
+        }
+        Ok(RouteId { index, name: &selector.name })
+    }
+
+    fn longest_path(&self, host: &str, host_rank: usize, reading: &str) -> Option<usize> {
+        let mut best = None;
+        for (index, selector) in self.selectors.iter().enumerate() {
+            if selector.host_rank(host) == Some(host_rank)
+                && let Some(rank) = selector.path_rank(reading)
+            {
+                best = best.max(Some((rank, index)));
+            }
+        }
+        best.map(|(_, index)| index)
+    }
 }

@@ -8,7 +8,7 @@ use std::{
 use crate::{
     config::{Config, Listen, Origin, Policy, Rule, Stamps, warnings},
     log,
-    proxy::{Hub, Site},
+    proxy::Shared,
 };
 
 /// How long a change must stand, so that a file is not read while it is being written.
@@ -40,23 +40,19 @@ impl Reloader {
         false
     }
 
-    pub(super) fn reload(&mut self, hub: &Hub) {
+    pub(super) fn reload(&mut self, shared: &Shared) {
         let (config, stamps) = self.origin.load_stamped(&self.listen);
         (self.loaded, self.changed) = (stamps, None);
-        let old = hub.site.load_full();
-        let build = |config| {
-            let limiter =
-                |config: &Config| Ok(old.limiter.reload(config.policy.clone(), old.limiter.shared.clock.now()));
-            Site::new(self.keep_what_needs_a_restart(config), Some(&old), limiter).map_err(|error| error.to_string())
-        };
-        let site = config.map_err(|error| error.to_string()).and_then(build);
-        hub.reload_ok.store(site.is_ok(), Relaxed);
-        match site {
-            Ok(site) => {
-                let site = Arc::new(site);
-                hub.site.store(site.clone());
-                log::configure(&site.config.log);
-                report(&old.config.policy, &site.config.policy);
+        let old = shared.generation.load_full();
+        let build = |config| old.next(self.keep_what_needs_a_restart(config)).map_err(|error| error.to_string());
+        let generation = config.map_err(|error| error.to_string()).and_then(build);
+        shared.reload_ok.store(generation.is_ok(), Relaxed);
+        match generation {
+            Ok(generation) => {
+                let generation = Arc::new(generation);
+                shared.generation.store(generation.clone());
+                log::configure(&generation.config.log);
+                report(&old.config.policy, &generation.config.policy);
             }
             Err(error) => tracing::error!("the new configuration is not used, and the old one stays:\n{error}"),
         }
@@ -89,9 +85,9 @@ impl Reloader {
 
 fn report(before: &Policy, after: &Policy) {
     let (old, new) = (&before.rules, &after.rules);
-    let namesake = |rules: &'_ [Rule], rule: &Rule| rules.iter().position(|other| other.name == rule.name);
+    let position_of = |rules: &'_ [Rule], rule: &Rule| rules.iter().position(|other| other.name == rule.name);
     for rule in new {
-        match namesake(old, rule) {
+        match position_of(old, rule) {
             None => tracing::info!("rule {} added: {rule}", rule.name),
             Some(index) if old[index] != *rule => {
                 tracing::info!("rule {} changed: {rule}", rule.name)
@@ -100,7 +96,7 @@ fn report(before: &Policy, after: &Policy) {
         }
     }
     old.iter()
-        .filter(|rule| namesake(new, rule).is_none())
+        .filter(|rule| position_of(new, rule).is_none())
         .for_each(|rule| tracing::info!("rule {} removed", rule.name));
     let known = warnings(before);
     warnings(after).iter().filter(|warning| !known.contains(warning)).for_each(|warning| tracing::warn!("{warning}"));

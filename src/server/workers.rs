@@ -13,31 +13,31 @@ use tokio::{
     task::{JoinSet, spawn_local},
 };
 
-use crate::proxy::{Hub, Listener, Worker, accept};
+use crate::proxy::{Listener, Shared, Worker, accept};
 
 #[derive(PartialEq)]
-enum Stage {
+enum Lifecycle {
     Accepting,
     Draining,
     Stopped,
 }
 
 pub struct Workers {
-    stage: watch::Sender<Stage>,
+    lifecycle: watch::Sender<Lifecycle>,
     threads: Vec<thread::JoinHandle<()>>,
 }
 
 impl Workers {
-    pub fn start(hub: &Arc<Hub>, count: usize, listeners: &[Listener]) -> io::Result<Self> {
-        let stage = watch::Sender::new(Stage::Accepting);
+    pub fn start(shared: &Arc<Shared>, count: usize, listeners: &[Listener]) -> io::Result<Self> {
+        let lifecycle = watch::Sender::new(Lifecycle::Accepting);
         let start_one = |number| {
             let listeners = listeners.iter().map(Listener::try_clone).collect::<io::Result<Vec<_>>>()?;
-            let (hub, stage, (failure, started)) = (hub.clone(), stage.subscribe(), mpsc::channel());
+            let (shared, lifecycle, (failure, started)) = (shared.clone(), lifecycle.subscribe(), mpsc::channel());
             let thread = thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
                 match Builder::new_current_thread().enable_all().build_local(LocalOptions::default()) {
                     Ok(runtime) => {
                         drop(failure);
-                        runtime.block_on(work(hub, listeners, stage));
+                        runtime.block_on(work(shared, listeners, lifecycle));
                         // A name that is still being resolved must not keep the process alive.
                         runtime.shutdown_background();
                     }
@@ -46,22 +46,22 @@ impl Workers {
             })?;
             started.recv().map_or(Ok(thread), Err)
         };
-        Ok(Self { threads: (0..count).map(start_one).collect::<io::Result<_>>()?, stage })
+        Ok(Self { threads: (0..count).map(start_one).collect::<io::Result<_>>()?, lifecycle })
     }
 
     pub fn stop_accepting(&self) {
-        self.stage.send_replace(Stage::Draining);
+        self.lifecycle.send_replace(Lifecycle::Draining);
     }
 
     /// Drops every connection, and waits for the threads to end.
     pub fn stop(self) {
-        self.stage.send_replace(Stage::Stopped);
+        self.lifecycle.send_replace(Lifecycle::Stopped);
         self.threads.into_iter().for_each(|thread| drop(thread.join()));
     }
 }
 
-async fn work(hub: Arc<Hub>, listeners: Vec<Listener>, mut stage: watch::Receiver<Stage>) {
-    let (worker, mut accepting) = (Worker::new(hub), JoinSet::new());
+async fn work(shared: Arc<Shared>, listeners: Vec<Listener>, mut lifecycle: watch::Receiver<Lifecycle>) {
+    let (worker, mut accepting) = (Worker::new(shared), JoinSet::new());
     for listener in listeners {
         let worker = worker.clone();
         accepting.spawn_local(async {
@@ -71,10 +71,10 @@ async fn work(hub: Arc<Hub>, listeners: Vec<Listener>, mut stage: watch::Receive
     spawn_local(async move {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            worker.tidy();
+            worker.close_idle_connections();
         }
     });
-    drop(stage.wait_for(|stage| *stage != Stage::Accepting).await);
+    drop(lifecycle.wait_for(|lifecycle| *lifecycle != Lifecycle::Accepting).await);
     drop(accepting);
-    drop(stage.wait_for(|stage| *stage == Stage::Stopped).await);
+    drop(lifecycle.wait_for(|lifecycle| *lifecycle == Lifecycle::Stopped).await);
 }

@@ -9,58 +9,59 @@ use std::{
 use arc_swap::ArcSwap;
 use ipnet::IpNet;
 
-use crate::algorithm::Micros;
+use crate::algorithm::{Span, Timestamp};
 
 pub(super) const MAX_BANS: usize = 10_000;
 
 /// Read by every request and changed by hand, so it is replaced whole and never locked.
 #[derive(Default)]
 pub(super) struct Bans {
-    list: ArcSwap<List>,
+    list: ArcSwap<BanList>,
     /// Since the last save.
     pub changed: AtomicBool,
 }
 
 #[derive(Default)]
-struct List {
-    until: BTreeMap<IpNet, Micros>,
+struct BanList {
+    ends: BTreeMap<IpNet, Timestamp>,
     prefix_lengths: BTreeSet<u8>,
 }
 
-impl List {
-    fn new(until: BTreeMap<IpNet, Micros>) -> Self {
-        Self { prefix_lengths: until.keys().map(IpNet::prefix_len).collect(), until }
+impl BanList {
+    fn new(ends: BTreeMap<IpNet, Timestamp>) -> Self {
+        Self { prefix_lengths: ends.keys().map(IpNet::prefix_len).collect(), ends }
     }
 }
 
 impl Bans {
-    pub fn remaining(&self, address: IpAddr, now: Micros) -> Option<Micros> {
+    /// When the last of the bans that cover the address ends. That may have passed.
+    pub fn end_for(&self, address: IpAddr) -> Option<Timestamp> {
         let list = self.list.load();
         let networks = list.prefix_lengths.iter().filter_map(|&length| IpNet::new(address, length).ok());
-        networks.filter_map(|network| list.until.get(&network.trunc())).max()?.checked_sub(now).filter(|&span| span > 0)
+        networks.filter_map(|network| list.ends.get(&network.trunc()).copied()).max()
     }
 
-    pub fn list(&self, now: Micros) -> Vec<(IpNet, Micros)> {
-        self.list
-            .load()
-            .until
-            .iter()
-            .filter(|&(_, &until)| until > now)
-            .map(|(&network, until)| (network, until - now))
-            .collect()
+    /// The bans in force, and how much longer each lasts.
+    pub fn list(&self, now: Timestamp) -> Vec<(IpNet, Span)> {
+        let list = self.list.load();
+        list.ends.iter().filter_map(|(&network, end)| Some((network, end.remaining(now)?))).collect()
     }
 
-    pub fn set(&self, network: IpNet, until: Micros, now: Micros) {
+    /// Bans a network until `end`, or lifts its ban. Bans that have ended are forgotten.
+    pub fn set(&self, network: IpNet, end: Option<Timestamp>, now: Timestamp) {
         self.list.rcu(|list| {
-            let mut bans = list.until.clone();
-            bans.insert(network, until);
-            bans.retain(|_, until| *until > now);
-            List::new(bans)
+            let mut ends = list.ends.clone();
+            match end {
+                Some(end) => ends.insert(network, end),
+                None => ends.remove(&network),
+            };
+            ends.retain(|_, end| *end > now);
+            BanList::new(ends)
         });
         self.changed.store(true, Relaxed);
     }
 
-    pub fn replace(&self, until: BTreeMap<IpNet, Micros>) {
-        self.list.store(List::new(until).into());
+    pub fn replace(&self, ends: BTreeMap<IpNet, Timestamp>) {
+        self.list.store(BanList::new(ends).into());
     }
 }

@@ -1,171 +1,239 @@
-//! Counts and bans that nodes share through Redis.
+//! The back end for several nodes, which share counts and bans through Redis.
 
+mod clock;
+mod connection;
 mod layout;
-mod link;
+mod session;
+#[cfg(test)]
+mod tests;
 
 use std::{io, sync::Arc};
 
+use futures_util::future::Either;
 use ipnet::IpNet;
 use smallvec::smallvec;
 use tokio::task::JoinHandle;
 
 use self::{
-    layout::{Entry, Operation},
-    link::Link,
+    layout::Operation,
+    session::{Session, SessionThread},
 };
 use super::{
-    Charge, Clock, Gauge, Mode, Ruling, Rulings, Standing, StoreError, Table, Terms, bans::Bans, judge::Record,
+    Adjustment, Charge, CheckResult, CheckResults, CheckStatus, Clock, Health, Mode, StoreError, Table, TableHandle,
+    Terms,
+    backend::{Backend, BackendFuture, ready},
+    bans::Bans,
+    memory,
 };
 use crate::{
-    algorithm::{Micros, SECOND},
+    algorithm::{SECOND, Span, Timestamp},
     config::{OnError, RedisConfig, Topology},
     request::Key,
 };
 
 /// How long a node answers a refused key from memory, and so how late it can learn of a reset.
-const TRUST: Micros = SECOND;
+const REFUSAL_CACHE_TTL: Span = SECOND;
 
 pub(super) struct Redis {
-    link: Arc<Link>,
-    runtime: link::Thread,
+    session: Arc<Session>,
+    thread: SessionThread,
 }
 
 impl Redis {
+    /// Waits briefly for a first connection, and starts without one if it must.
     pub fn start(config: &RedisConfig, clock: Clock, bans: Arc<Bans>) -> io::Result<Self> {
-        let link = Arc::new(Link::new(config.clone(), clock, bans));
-        Ok(Self { runtime: link.supervise()?, link })
+        let session = Arc::new(Session::new(config.clone(), layout::DECIDE_SCRIPT, clock, bans));
+        let thread = SessionThread::start()?;
+        session.keep_connected(&thread);
+        Ok(Self { session, thread })
     }
 
-    pub fn on_error(&self) -> OnError {
-        self.link.config.on_error
-    }
-
-    pub fn health(&self) -> (bool, u64) {
-        self.link.health()
-    }
-
-    pub fn time(&self, now: Micros) -> Micros {
-        self.link.time(now)
-    }
-
-    /// Runs scripts on the callers' `now`, so that a test can compare them with the tables.
-    #[cfg(test)]
-    pub fn use_callers_clock(&self) {
-        self.link.callers_clock.store(true, std::sync::atomic::Ordering::Relaxed);
-    }
-
-    pub async fn decide(&self, charges: &[Charge<'_>], terms: Terms, now: Micros) -> Result<Rulings, StoreError> {
-        if let Some(rulings) = remembered_refusal(charges, terms, self.time(now)) {
-            return Ok(rulings);
-        }
-        if self.link.config.topology != Topology::Cluster {
-            return run(&self.link, Operation::Decide(terms), charges, now).await;
-        }
-        // A script reaches one shard, so each key has its own. Keys that clients have in common come
-        // last: a flooder's own rule then refuses it before a shared budget is touched.
-        let mut order: Vec<usize> = (0..charges.len()).collect();
-        order.sort_by_key(|&index| (charges[index].common, charges[index].key));
-        let (mut terms, mut taken, mut failure) = (terms, Vec::new(), None);
-        let mut rulings: Rulings = smallvec![Ruling::PASS; charges.len()];
-        for indices in order.chunk_by(|&a, &b| charges[a].key == charges[b].key) {
-            let group: Vec<_> = indices.iter().map(|&index| charges[index]).collect();
-            let answers = match run(&self.link, Operation::Decide(terms), &group, now).await {
-                Ok(answers) => answers,
-                Err(error) => {
-                    (terms.may_pass, failure) = (false, Some(error));
-                    break;
-                }
-            };
-            terms.may_pass = terms.passes(&group, &answers);
-            for (&index, answer) in indices.iter().zip(answers) {
-                rulings[index] = answer;
-                taken.extend((terms.may_pass && charges[index].is_taken(answer.standing)).then_some(charges[index]));
-            }
-        }
-        for group in taken.chunk_by(|a, b| a.key == b.key).filter(|_| !terms.may_pass) {
-            // A refund that is lost errs on the strict side.
-            let _ = run(&self.link, Operation::Refund { age: 0 }, group, now).await;
-        }
-        failure.map_or(Ok(rulings), Err)
-    }
-
-    pub fn settle(
+    /// Asks Redis, and does as `on_error` says if that fails.
+    async fn decide_in_redis(
         &self,
-        gauge: Gauge,
+        charges: &[Charge<'_>],
+        terms: Terms,
+        now: Timestamp,
+    ) -> Result<CheckResults, StoreError> {
+        let results = match self.session.config.topology {
+            Topology::Cluster => decide_key_by_key(&self.session, charges, terms, now).await,
+            _ => run(&self.session, Operation::Decide(terms), charges, now).await,
+        };
+        results.or_else(|error| match self.session.config.on_error {
+            OnError::Local => Ok(memory::decide(charges, terms, self.time(now))),
+            OnError::Allow => Ok(smallvec![CheckResult::PASS; charges.len()]),
+            OnError::Refuse => Err(error),
+        })
+    }
+}
+
+impl Backend for Redis {
+    fn time(&self, now: Timestamp) -> Timestamp {
+        self.session.redis_clock.at(now)
+    }
+
+    fn decide<'a>(
+        &'a self,
+        charges: &'a [Charge<'a>],
+        terms: Terms,
+        now: Timestamp,
+    ) -> BackendFuture<'a, CheckResults> {
+        if charges.is_empty() {
+            return ready(CheckResults::new());
+        }
+        match cached_refusal(charges, terms, self.time(now)) {
+            Some(results) => ready(results),
+            None => later(self.decide_in_redis(charges, terms, now)),
+        }
+    }
+
+    fn adjust(
+        &self,
+        table: &TableHandle,
         key: Key,
-        cost: u64,
-        now: Micros,
-        reservation: impl Send + 'static,
-    ) -> JoinHandle<()> {
-        let link = self.link.clone();
-        self.runtime.handle.spawn(async move {
-            if run(&link, Operation::Settle, &[bare_charge(&gauge, key, cost)], now).await.is_err() {
-                gauge.settle(key, cost, link.time(now));
+        adjustment: Adjustment,
+        now: Timestamp,
+        guard: Box<dyn Send>,
+    ) -> Option<JoinHandle<()>> {
+        let session = self.session.clone();
+        let table = table.clone();
+        let (operation, cost) = match adjustment {
+            Adjustment::Settle { cost } => (Operation::Settle, cost),
+            Adjustment::Refund { cost, charged } => (Operation::Refund { age: now - charged }, cost),
+        };
+        Some(self.thread.spawn(async move {
+            let result = run(&session, operation, &[plain_charge(&table, key, cost)], now).await;
+            // A cost must count somewhere. A refund that is lost errs on the strict side.
+            if result.is_err() && matches!(adjustment, Adjustment::Settle { .. }) {
+                table.adjust(key, adjustment, session.redis_clock.at(now));
             }
-            drop(reservation);
+            drop(guard);
+        }))
+    }
+
+    fn refresh<'a>(&'a self, table: &'a TableHandle, key: Key, now: Timestamp) -> BackendFuture<'a, ()> {
+        later(async move {
+            run(&self.session, Operation::Read, &[plain_charge(table, key, 0)], now).await?;
+            Ok(())
         })
     }
 
-    pub fn refund(&self, gauge: Gauge, key: Key, cost: u64, age: Micros, now: Micros) -> JoinHandle<()> {
-        let link = self.link.clone();
-        self.runtime.handle.spawn(async move {
-            drop(run(&link, Operation::Refund { age }, &[bare_charge(&gauge, key, cost)], now).await)
-        })
+    fn remove<'a>(&'a self, table: &'a Table, key: Key) -> BackendFuture<'a, bool> {
+        table.remove(key);
+        later(self.session.delete(layout::key_name(&self.session.config.prefix, table, key)))
     }
 
-    /// Copies a key from Redis to its table.
-    pub async fn refresh(&self, gauge: &Gauge, key: Key, now: Micros) -> Result<(), StoreError> {
-        run(&self.link, Operation::Read, &[bare_charge(gauge, key, 0)], now).await.map(drop)
+    fn set_ban(&self, network: IpNet, span: Option<Span>, _: Timestamp) -> BackendFuture<'_, ()> {
+        // To the script, a ban that ends at once is one that is lifted.
+        later(self.session.set_ban(network, span.unwrap_or_default()))
     }
 
-    pub async fn remove(&self, table: &Table, key: Key) -> Result<bool, StoreError> {
-        self.link.query(redis::cmd("DEL").arg(layout::key_name(&self.link.config.prefix, table, key))).await
+    fn health(&self) -> Health {
+        self.session.health()
     }
 
-    pub async fn ban(&self, network: IpNet, span: Micros) -> Result<(), StoreError> {
-        self.link.ban(network, span).await
+    fn status(&self) -> &'static str {
+        if self.health().up { "redis" } else { "redis-down" }
     }
 }
 
-fn bare_charge(gauge: &Gauge, key: Key, cost: u64) -> Charge<'_> {
-    Charge { gauge, key, cost, mode: Mode::Prepaid, ban_for: 0, dry_run: false, common: false }
+fn later<'a, T>(future: impl Future<Output = Result<T, StoreError>> + Send + 'a) -> BackendFuture<'a, T> {
+    Either::Right(Box::pin(future))
 }
 
-/// The rulings, if the request is stopped anyway, or what Redis said a moment ago is enough to stop it.
+/// A charge for an operation that decides nothing.
+fn plain_charge(handle: &TableHandle, key: Key, cost: u64) -> Charge<'_> {
+    Charge { handle, key, cost, mode: Mode::Prepaid, ban_for: None, dry_run: false, shared_key: false }
+}
+
+/// The results, if the request is stopped anyway, or what Redis said a moment ago is enough to stop it.
 ///
 /// Other nodes can only have spent more since, so Redis would refuse it too.
-fn remembered_refusal(charges: &[Charge<'_>], terms: Terms, now: Micros) -> Option<Rulings> {
-    let mut certain = !terms.may_pass;
-    let judge = |charge: &Charge<'_>| {
-        charge.gauge.lock(charge.key, now).read(|record| {
-            let ruling = record.judge(charge, now);
-            // Only Redis can start a ban.
-            let refused =
-                ruling.standing == Standing::Banned || (ruling.standing == Standing::Exhausted && charge.ban_for == 0);
-            let trusted = refused && record.trusted_until > now;
-            certain |= trusted && !charge.dry_run;
-            if trusted { ruling } else { record.judge(&Charge { ban_for: 0, ..*charge }, now) }
-        })
-    };
-    let rulings: Rulings = charges.iter().map(judge).map(|ruling| Ruling { first: false, ..ruling }).collect();
-    certain.then_some(rulings)
+fn cached_refusal(charges: &[Charge<'_>], terms: Terms, redis_now: Timestamp) -> Option<CheckResults> {
+    let mut stopped = !terms.may_pass;
+    let mut results = CheckResults::new();
+    for charge in charges {
+        // Only Redis can start a ban, so the copy is checked as if the rule had none.
+        let without_ban = Charge { ban_for: None, ..*charge };
+        let (result, is_cached) = charge.handle.lock(charge.key, redis_now).read(|record| {
+            (record.check(&without_ban, redis_now), record.cached_until.is_some_and(|until| until > redis_now))
+        });
+        let starts_ban = result.status == CheckStatus::Exhausted && charge.ban_for.is_some();
+        if is_cached && result.status.is_refusal() && !starts_ban && !charge.dry_run {
+            stopped = true;
+        }
+        results.push(CheckResult::new(result.status, result.wait));
+    }
+    stopped.then_some(results)
+}
+
+/// Decides on a cluster, where a script reaches one shard, so each key has its own.
+///
+/// Keys that clients share come last: a flooder's own rule then refuses it before a shared budget
+/// is touched. If a later key stops the request, the earlier ones are refunded.
+async fn decide_key_by_key(
+    session: &Session,
+    charges: &[Charge<'_>],
+    mut terms: Terms,
+    now: Timestamp,
+) -> Result<CheckResults, StoreError> {
+    let mut order: Vec<usize> = (0..charges.len()).collect();
+    order.sort_by_key(|&index| (charges[index].shared_key, charges[index].key));
+    let mut results: CheckResults = smallvec![CheckResult::PASS; charges.len()];
+    let mut taken = Vec::new();
+    for indices in order.chunk_by(|&a, &b| charges[a].key == charges[b].key) {
+        let group: Vec<_> = indices.iter().map(|&index| charges[index]).collect();
+        let group_results = match run(session, Operation::Decide(terms), &group, now).await {
+            Ok(group_results) => group_results,
+            Err(error) => {
+                refund(session, &taken, now).await;
+                return Err(error);
+            }
+        };
+        terms.may_pass = terms.passes(&group, &group_results);
+        for (&index, result) in indices.iter().zip(group_results) {
+            results[index] = result;
+            if terms.may_pass && charges[index].is_taken(result.status) {
+                taken.push(charges[index]);
+            }
+        }
+    }
+    if !terms.may_pass {
+        refund(session, &taken, now).await;
+    }
+    Ok(results)
+}
+
+/// Takes back charges that were made a moment ago, and are sorted by key.
+async fn refund(session: &Session, charges: &[Charge<'_>], now: Timestamp) {
+    for group in charges.chunk_by(|a, b| a.key == b.key) {
+        // A refund that is lost errs on the strict side.
+        let _ = run(session, Operation::Refund { age: Span::ZERO }, group, now).await;
+    }
 }
 
 /// Runs the script, and copies the state that it leaves into the tables.
-async fn run(link: &Link, operation: Operation, charges: &[Charge<'_>], now: Micros) -> Result<Rulings, StoreError> {
-    let reply = link.script(operation, charges, now).await?;
-    let (time, entries) = layout::read_reply(&reply, charges).ok_or(StoreError::Unavailable)?;
-    link.note_time(time, now);
-    let copy = |(charge, Entry { standing, wait, usage, banned_until }): (&Charge<'_>, Entry)| {
-        let (refused, mut first) = (standing >= Standing::Exhausted, false);
-        charge.gauge.update(charge.key, time, |record| {
-            first = refused && !record.refused;
-            let still_refused = record.refused && !record.is_fresh(&charge.gauge.meter, time);
-            let trusted_until = if refused { time + TRUST } else { 0 };
-            *record =
-                Record { usage, meter: record.meter, refused: refused || still_refused, banned_until, trusted_until };
+async fn run(
+    session: &Session,
+    operation: Operation,
+    charges: &[Charge<'_>],
+    now: Timestamp,
+) -> Result<CheckResults, StoreError> {
+    let reply = session.run_script(operation, charges).await?;
+    let (redis_now, states) = layout::read_reply(&reply, charges).ok_or(StoreError::Unavailable)?;
+    session.redis_clock.observe(redis_now, now);
+    let mut results = CheckResults::new();
+    for (charge, state) in charges.iter().zip(states) {
+        let mut result = state.result;
+        let refused = result.status.is_refusal();
+        charge.handle.update(charge.key, redis_now, |record| {
+            result.first_refusal = refused && !record.refused;
+            record.update_refused(result.status, &charge.handle.meter, redis_now);
+            record.usage = state.usage;
+            record.banned_until = state.banned_until;
+            record.cached_until = refused.then(|| redis_now + REFUSAL_CACHE_TTL);
         });
-        Ruling { standing, wait, first }
-    };
-    Ok(charges.iter().zip(entries).map(copy).collect())
+        results.push(result);
+    }
+    Ok(results)
 }

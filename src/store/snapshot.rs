@@ -9,9 +9,9 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Gauge, Store, Table, judge::Record};
+use super::{Store, Table, TableHandle, record::Record};
 use crate::{
-    algorithm::{Bucket, Meter, Micros, Usage},
+    algorithm::{Bucket, Meter, Timestamp, Usage, WindowEntry},
     request::Key,
 };
 
@@ -21,14 +21,14 @@ const VERSION: u32 = 1;
 /// The order of variants and fields here, and in [`Meter`], is the format.
 #[derive(Serialize, Deserialize)]
 enum Item<'a> {
-    SavedAt(Micros),
+    SavedAt(Timestamp),
     AddressBan {
         network: Cow<'a, str>,
-        until: Micros,
+        until: Timestamp,
     },
     Rule {
         name: Cow<'a, str>,
-        lineage: Cow<'a, str>,
+        state_id: Cow<'a, str>,
     },
     /// The next meter of the latest rule.
     Meter {
@@ -36,14 +36,18 @@ enum Item<'a> {
         meter: Meter,
     },
     /// A key of the latest rule.
-    Key {
-        key: [u8; 8],
-        meter: u32,
-        refused: bool,
-        banned_until: Micros,
-        mark: u64,
-        log: Cow<'a, [(Micros, u64)]>,
-    },
+    Key(SavedKey<'a>),
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedKey<'a> {
+    key: [u8; 8],
+    meter: u32,
+    refused: bool,
+    /// In microseconds since 1970, or zero for none.
+    banned_until: u64,
+    mark: u64,
+    log: Cow<'a, [WindowEntry]>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -53,98 +57,158 @@ pub enum Unreadable {
 }
 
 /// Writes the store a shard at a time, so that neither memory nor any lock is held for long.
-pub fn save(store: &Store, now: Micros, output: &mut impl Write) -> io::Result<()> {
-    let mut checksum = crc32fast::Hasher::new();
-    let mut chunk = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
-    let mut flush = |chunk: &mut Vec<u8>| {
-        checksum.update(chunk);
-        output.write_all(chunk).map(|()| chunk.clear())
-    };
-    let put = |chunk: &mut Vec<u8>, item: Item<'_>| postcard::to_io(&item, chunk).map(drop).map_err(io::Error::other);
-    put(&mut chunk, Item::SavedAt(now))?;
+pub fn save(store: &Store, now: Timestamp, output: &mut impl Write) -> io::Result<()> {
+    let mut encoder = Encoder::new(output);
+    encoder.push(&Item::SavedAt(now))?;
     for (network, remaining) in store.bans.list(now) {
-        put(&mut chunk, Item::AddressBan { network: network.to_string().into(), until: now + remaining })?;
+        encoder.push(&Item::AddressBan { network: network.to_string().into(), until: now + remaining })?;
     }
     for table in store.tables() {
-        put(&mut chunk, Item::Rule { name: (&table.name).into(), lineage: (&table.lineage).into() })?;
-        let mut meters_written = 0;
-        for shard in table.map.shards() {
-            let shard = shard.read();
-            for numbers in &table.meters.read()[meters_written..] {
-                put(&mut chunk, Item::Meter { tier: (&numbers.tier).into(), meter: numbers.meter })?;
-                meters_written += 1;
-            }
-            for (key, slot) in shard.iter() {
-                slot.read(|&Record { usage: Usage { mark, ref log }, meter, refused, banned_until, .. }| {
-                    put(
-                        &mut chunk,
-                        Item::Key { key: key.0.to_be_bytes(), meter, refused, banned_until, mark, log: log.into() },
-                    )
-                })?;
-            }
-            drop(shard);
-            flush(&mut chunk)?;
-        }
+        save_table(&table, &mut encoder)?;
     }
-    flush(&mut chunk)?;
-    output.write_all(&checksum.finalize().to_le_bytes())
+    encoder.finish()
+}
+
+fn save_table(table: &Table, encoder: &mut Encoder<impl Write>) -> io::Result<()> {
+    encoder.push(&Item::Rule { name: (&table.name).into(), state_id: (&table.state_id).into() })?;
+    let mut meters_saved = 0;
+    for shard in &table.shards {
+        let shard = shard.lock();
+        // A reload can add meters meanwhile, and each must come before the keys that use it.
+        for new in &table.meters.read()[meters_saved..] {
+            encoder.push(&Item::Meter { tier: (&new.tier).into(), meter: new.meter })?;
+            meters_saved += 1;
+        }
+        for (key, packed) in shard.iter() {
+            packed.read(|record| encoder.push(&Item::Key(SavedKey::new(*key, record))))?;
+        }
+        drop(shard);
+        encoder.flush()?;
+    }
+    Ok(())
+}
+
+/// Collects items in memory, so that nothing is written while a lock is held.
+struct Encoder<W> {
+    output: W,
+    buffer: Vec<u8>,
+    checksum: crc32fast::Hasher,
+}
+
+impl<W: Write> Encoder<W> {
+    fn new(output: W) -> Self {
+        Self { output, buffer: [&MAGIC[..], &VERSION.to_le_bytes()].concat(), checksum: crc32fast::Hasher::new() }
+    }
+
+    fn push(&mut self, item: &Item<'_>) -> io::Result<()> {
+        postcard::to_io(item, &mut self.buffer).map_err(io::Error::other)?;
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.checksum.update(&self.buffer);
+        self.output.write_all(&self.buffer)?;
+        self.buffer.clear();
+        Ok(())
+    }
+
+    fn finish(mut self) -> io::Result<()> {
+        self.flush()?;
+        self.output.write_all(&self.checksum.finalize().to_le_bytes())
+    }
 }
 
 /// Fills the store's tables from a saved one. Rules that it does not have are passed over.
-pub fn restore(store: &Store, bytes: &[u8], now: Micros) -> Result<(), Unreadable> {
+pub fn restore(store: &Store, bytes: &[u8], now: Timestamp) -> Result<(), Unreadable> {
     let mut rest = contents(bytes)?;
-    let (mut saved_at, mut bans) = (now, BTreeMap::new());
-    let (mut table, mut gauges): (Option<Arc<Table>>, Vec<Gauge>) = (None, Vec::new());
+    let mut saved_at = now;
+    let mut bans = BTreeMap::new();
+    // The table of the latest rule, if the store has it, and a handle for each of its saved meters.
+    let mut table: Option<Arc<Table>> = None;
+    let mut handles = Vec::new();
     while !rest.is_empty() {
-        let item;
-        (item, rest) = postcard::take_from_bytes(rest).map_err(|_| Unreadable::Corrupt)?;
-        // If the clock was set back while we were down, no time is taken to have passed.
-        let rewind = |time: Micros| time.saturating_sub(saved_at.saturating_sub(now));
-        match (item, &table) {
-            (Item::SavedAt(time), _) => saved_at = time,
-            (Item::AddressBan { network, until }, _) => {
-                bans.extend([(network.parse().map_err(|_| Unreadable::Corrupt)?, rewind(until))])
+        let (item, after) = postcard::take_from_bytes(rest).map_err(|_| Unreadable::Corrupt)?;
+        rest = after;
+        match item {
+            Item::SavedAt(time) => saved_at = time,
+            Item::AddressBan { network, until } => {
+                bans.insert(network.parse().map_err(|_| Unreadable::Corrupt)?, rewind(until, saved_at, now));
             }
-            (Item::Rule { name, lineage }, _) => {
-                table = store.tables().into_iter().find(|table| table.name == name && table.lineage == lineage);
-                gauges.clear();
+            Item::Rule { name, state_id } => {
+                table = store.tables().into_iter().find(|table| table.name == name && table.state_id == state_id);
+                handles.clear();
             }
-            (Item::Meter { meter, .. }, _) if !is_sound(&meter) => return Err(Unreadable::Corrupt),
-            (Item::Meter { tier, meter }, Some(table)) => {
-                gauges.push(Gauge { table: table.clone(), meter, index: table.index_of(&tier, meter) })
-            }
-            (Item::Key { key, meter, refused, banned_until, mark, log }, Some(_)) => {
-                let gauge = gauges
-                    .get(meter as usize)
-                    .filter(|_| log.is_sorted_by_key(|entry| entry.0))
-                    .ok_or(Unreadable::Corrupt)?;
-                let mark = match gauge.meter {
-                    Meter::Bucket(bucket) => {
-                        mark.saturating_sub(bucket.clock(saved_at).saturating_sub(bucket.clock(now)))
-                    }
-                    Meter::Window(_) => rewind(mark),
-                };
-                let usage = Usage { mark, log: log.iter().map(|&(last, cost)| (rewind(last), cost)).collect() };
-                let saved =
-                    Record { usage, meter: gauge.index, refused, banned_until: rewind(banned_until), trusted_until: 0 };
-                if !saved.is_fresh(&gauge.meter, now) {
-                    gauge.update(Key(u64::from_be_bytes(key)), now, |record| *record = saved);
+            Item::Meter { meter, .. } if !is_sound(&meter) => return Err(Unreadable::Corrupt),
+            Item::Meter { tier, meter } => {
+                if let Some(table) = &table {
+                    handles.push(TableHandle {
+                        table: table.clone(),
+                        meter,
+                        meter_index: table.meter_index(&tier, meter),
+                    });
                 }
             }
-            (Item::Meter { .. } | Item::Key { .. }, None) => {}
+            Item::Key(saved) => {
+                if table.is_some() {
+                    let handle = handles.get(saved.meter as usize).ok_or(Unreadable::Corrupt)?;
+                    saved.restore(handle, saved_at, now)?;
+                }
+            }
         }
     }
     store.bans.replace(bans);
-    store.retune(now);
+    store.migrate_records(now);
     Ok(())
+}
+
+/// If the clock was set back while Penstock was down, no time is taken to have passed.
+fn rewind(time: Timestamp, saved_at: Timestamp, now: Timestamp) -> Timestamp {
+    time - (saved_at - now)
+}
+
+impl<'a> SavedKey<'a> {
+    fn new(key: Key, record: &'a Record) -> Self {
+        Self {
+            key: key.0.to_be_bytes(),
+            meter: record.meter,
+            refused: record.refused,
+            banned_until: record.banned_until.map_or(0, Timestamp::as_micros),
+            mark: record.usage.mark,
+            log: Cow::from(&record.usage.log),
+        }
+    }
+
+    fn restore(self, handle: &TableHandle, saved_at: Timestamp, now: Timestamp) -> Result<(), Unreadable> {
+        if !self.log.is_sorted_by_key(|entry| entry.last) {
+            return Err(Unreadable::Corrupt);
+        }
+        let rewind = |time| rewind(time, saved_at, now);
+        let mark = match handle.meter {
+            Meter::Bucket(bucket) => self.mark.saturating_sub(bucket.clock(saved_at).saturating_sub(bucket.clock(now))),
+            Meter::Window(_) => rewind(Timestamp::from_micros(self.mark)).as_micros(),
+        };
+        let log = self.log.iter().map(|entry| WindowEntry { last: rewind(entry.last), cost: entry.cost }).collect();
+        let saved = Record {
+            usage: Usage { mark, log },
+            meter: handle.meter_index,
+            refused: self.refused,
+            banned_until: Timestamp::from_micros_or_none(self.banned_until).map(rewind),
+            cached_until: None,
+        };
+        if !saved.is_fresh(&handle.meter, now) {
+            handle.update(Key(u64::from_be_bytes(self.key)), now, |record| *record = saved);
+        }
+        Ok(())
+    }
 }
 
 /// The items' bytes. The magic, version and checksum around them are the same in every version.
 fn contents(bytes: &[u8]) -> Result<&[u8], Unreadable> {
     let (summed, checksum) = bytes.split_last_chunk().ok_or(Unreadable::Corrupt)?;
-    let intact = crc32fast::hash(summed) == u32::from_le_bytes(*checksum);
-    let (version, items) =
-        summed.strip_prefix(MAGIC).filter(|_| intact).and_then(<[u8]>::split_first_chunk).ok_or(Unreadable::Corrupt)?;
+    if crc32fast::hash(summed) != u32::from_le_bytes(*checksum) {
+        return Err(Unreadable::Corrupt);
+    }
+    let (version, items) = summed.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).ok_or(Unreadable::Corrupt)?;
     match u32::from_le_bytes(*version) {
         VERSION => Ok(items),
         other => Err(Unreadable::Newer(other)),
@@ -155,7 +219,7 @@ fn contents(bytes: &[u8]) -> Result<&[u8], Unreadable> {
 fn is_sound(meter: &Meter) -> bool {
     match *meter {
         Meter::Bucket(Bucket { size, unit, step, gain, .. }) => {
-            step > 0 && gain > 0 && size.checked_mul(unit).is_some_and(|level| level > 0)
+            !step.is_zero() && gain > 0 && size.checked_mul(unit).is_some_and(|level| level > 0)
         }
         Meter::Window(window) => window.count > 0,
     }

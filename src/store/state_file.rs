@@ -13,7 +13,7 @@ use super::{
     Store,
     snapshot::{self, Unreadable},
 };
-use crate::algorithm::{Micros, SECOND};
+use crate::algorithm::{SECOND, Timestamp};
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot keep state in {}: {cause}", path.display())]
@@ -39,63 +39,86 @@ impl Drop for StateFile {
 impl StateFile {
     /// Where a proxy on `port` keeps its state unless told otherwise.
     pub fn default_path(port: u16) -> Option<PathBuf> {
-        let variable = |name| {
-            env::var_os(name).and_then(|value| env::split_paths(&value).next()).filter(|path| path.is_absolute())
+        let folder = match folder_from_env("STATE_DIRECTORY") {
+            Some(folder) => folder,
+            None => {
+                let users = folder_from_env("XDG_STATE_HOME").or_else(|| Some(env::home_dir()?.join(".local/state")));
+                users?.join("penstock")
+            }
         };
-        let user = || variable("XDG_STATE_HOME").or_else(|| Some(env::home_dir()?.join(".local/state")));
-        Some(variable("STATE_DIRECTORY").or_else(|| Some(user()?.join("penstock")))?.join(format!("state-{port}")))
+        Some(folder.join(format!("state-{port}")))
     }
 
     /// Locks the file and restores `store` from it. A corrupt file is set aside.
-    pub fn open(path: &Path, store: &Store, now: Micros) -> Result<Self, StateError> {
-        let open = || {
-            if let Some(folder) = path.parent() {
-                fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-            }
-            let lock = create_private(&beside(path, "lock"))?;
-            lock.try_lock().map_err(|error| match error {
-                TryLockError::WouldBlock => io::Error::other("another Penstock is using it; give each its own `file`"),
-                TryLockError::Error(error) => error,
-            })?;
-            // Saving needs a folder that can be written, which a lock file left there does not prove.
-            let trial = beside(path, "new");
-            create_private(&trial).and_then(|_| fs::remove_file(trial))?;
-            restore(path, store, now)?;
-            Ok(Self { path: path.into(), lock })
-        };
-        open().map_err(|cause| StateError { path: path.into(), cause })
+    pub fn open(path: &Path, store: &Store, now: Timestamp) -> Result<Self, StateError> {
+        let error = |cause| StateError { path: path.into(), cause };
+        let file = Self::lock(path).map_err(error)?;
+        restore(path, store, now).map_err(error)?;
+        Ok(file)
+    }
+
+    fn lock(path: &Path) -> io::Result<Self> {
+        if let Some(folder) = path.parent() {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        }
+        let lock = create_private(&beside(path, "lock"))?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => io::Error::other("another Penstock is using it; give each its own `file`"),
+            TryLockError::Error(error) => error,
+        })?;
+        let file = Self { path: path.into(), lock };
+        // Saving needs a folder that can be written, which a lock file left there does not prove.
+        let trial = beside(path, "new");
+        create_private(&trial)?;
+        fs::remove_file(trial)?;
+        Ok(file)
     }
 
     /// Saves the store if it has changed. A failure keeps the old file, and is logged once.
-    pub fn save(&self, store: &Store, now: Micros) {
-        let behind = store.unsaved.load(Relaxed);
-        let changed_tables = store.tables().iter().filter(|table| table.changed.swap(false, Relaxed)).count();
-        if !store.bans.changed.swap(false, Relaxed) && changed_tables == 0 && !behind {
+    pub fn save(&self, store: &Store, now: Timestamp) {
+        let was_failing = !store.saves.lock().up;
+        let mut changed = store.bans.changed.swap(false, Relaxed);
+        for table in store.tables() {
+            changed |= table.changed.swap(false, Relaxed);
+        }
+        if !changed && !was_failing {
             return;
         }
         let new = beside(&self.path, "new");
-        let result = create_private(&new).and_then(|file| {
-            let mut output = BufWriter::new(file);
-            snapshot::save(store, now, &mut output)?;
-            output.into_inner()?.sync_all()?;
-            fs::rename(&new, &self.path)
-        });
-        match &result {
+        match self.replace_through(&new, store, now) {
+            Ok(()) => {
+                store.saves.lock().up = true;
+                if was_failing {
+                    tracing::info!("saving {} works again", self.path.display());
+                }
+            }
             Err(cause) => {
                 let _ = fs::remove_file(&new);
-                if !behind {
+                let mut saves = store.saves.lock();
+                saves.up = false;
+                saves.errors += 1;
+                if !was_failing {
                     tracing::error!("cannot save {}: {cause}; the last good file stays", self.path.display());
                 }
             }
-            Ok(()) if behind => tracing::info!("saving {} works again", self.path.display()),
-            Ok(()) => {}
         }
-        store.unsaved.store(result.is_err(), Relaxed);
-        store.failed_saves.fetch_add(result.is_err().into(), Relaxed);
+    }
+
+    /// Writes the file `new`, and moves it into place once it is on the disk.
+    fn replace_through(&self, new: &Path, store: &Store, now: Timestamp) -> io::Result<()> {
+        let mut output = BufWriter::new(create_private(new)?);
+        snapshot::save(store, now, &mut output)?;
+        output.into_inner()?.sync_all()?;
+        fs::rename(new, &self.path)
     }
 }
 
-fn restore(path: &Path, store: &Store, now: Micros) -> io::Result<()> {
+/// The first of the folders that a variable lists, if it is absolute.
+fn folder_from_env(variable: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os(variable)?).next().filter(|path| path.is_absolute())
+}
+
+fn restore(path: &Path, store: &Store, now: Timestamp) -> io::Result<()> {
     let bytes = match fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         other => other?,
@@ -106,7 +129,7 @@ fn restore(path: &Path, store: &Store, now: Micros) -> io::Result<()> {
             "a newer Penstock wrote it, in format {version}, so it is left untouched; upgrade, or move it away"
         ))),
         Err(Unreadable::Corrupt) => {
-            let aside = beside(path, &format!("corrupt-{}", now / SECOND));
+            let aside = beside(path, &format!("corrupt-{}", now.since_epoch() / SECOND));
             tracing::warn!(
                 "{} is corrupt: it is set aside as {}, and counts start afresh",
                 path.display(),

@@ -1,32 +1,40 @@
 //! One rule's keys in memory.
+//!
+//! A table is an array of shards, each a hash table behind a lock of its own. Growing, sweeping and
+//! saving take one shard at a time, so no request waits for more than that.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
+use std::{
+    hash::BuildHasher,
+    sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
-use dashmap::{DashMap, Entry};
+use crossbeam_utils::CachePadded;
 use foldhash::quality::RandomState;
-use parking_lot::{Mutex, RwLock};
-use smallvec::SmallVec;
+use hashbrown::HashTable;
+use parking_lot::{Mutex, MutexGuard, RwLock};
 
-use super::{Balance, Charge, Rulings, Terms, judge::Record};
+use super::record::{PackedRecord, Record};
 use crate::{
-    algorithm::{Meter, Micros, Usage},
+    algorithm::{Meter, Timestamp, WindowEntry},
     request::Key,
 };
 
 /// Keys in a shard of a full table. Growing, sweeping or saving one takes about 0.1 ms.
 const SHARD_KEYS: usize = 4096;
 
+pub(super) type Shard = HashTable<(Key, PackedRecord)>;
+
 pub struct Table {
     /// The rule's name.
     pub name: String,
     /// What the keys and counts mean. State is reused only where this is the same.
-    pub lineage: String,
-    pub(super) map: DashMap<Key, Slot, RandomState>,
+    pub state_id: String,
+    /// There is a power of two of them.
+    pub(super) shards: Box<[CachePadded<Mutex<Shard>>]>,
+    /// Anyone can work out a fingerprint. This is seeded, so that nobody can aim keys at one shard.
+    hasher: RandomState,
     /// Every meter that a record may be stated in. It only grows, so an index stays valid.
-    pub(super) meters: RwLock<Vec<Numbers>>,
+    pub(super) meters: RwLock<Vec<TierMeter>>,
     pub(super) len: AtomicUsize,
     pub(super) max_keys: AtomicUsize,
     pub(super) evictions: AtomicU64,
@@ -38,69 +46,21 @@ pub struct Table {
     pub(super) changed: AtomicBool,
 }
 
-/// A meter, and the tier that has it or had it.
-#[derive(Clone, PartialEq)]
-pub(super) struct Numbers {
+/// A meter, and the tier that has it or had it. The rule's own numbers have an empty name.
+#[derive(Clone)]
+pub(super) struct TierMeter {
     pub tier: String,
     pub meter: Meter,
     pub current: bool,
 }
 
-/// A table, and one set of numbers to read it by.
-#[derive(Clone)]
-pub struct Gauge {
-    pub table: Arc<Table>,
-    pub meter: Meter,
-    pub(super) index: u32,
-}
-
-/// A record as it is stored. A plain bucket key needs no allocation.
-pub(super) enum Slot {
-    Plain { mark: u64, meter: u32, refused: bool },
-    Full(Box<Record>),
-}
-
-impl Slot {
-    pub fn new(record: Record) -> Self {
-        if record.is_plain() {
-            Self::Plain { mark: record.usage.mark, meter: record.meter, refused: record.refused }
-        } else {
-            Self::Full(record.into())
-        }
-    }
-
-    pub fn read<T>(&self, read: impl FnOnce(&Record) -> T) -> T {
-        match *self {
-            Self::Plain { mark, meter, refused } => {
-                read(&Record { usage: Usage { mark, log: Vec::new() }, meter, refused, ..Record::default() })
-            }
-            Self::Full(ref record) => read(record),
-        }
-    }
-
-    pub fn write<T>(&mut self, write: impl FnOnce(&mut Record) -> T) -> T {
-        if let Self::Full(record) = self {
-            return write(record);
-        }
-        let mut record = self.read(Record::clone);
-        let result = write(&mut record);
-        *self = Self::new(record);
-        result
-    }
-}
-
-impl Record {
-    fn is_plain(&self) -> bool {
-        self.usage.log.is_empty() && self.banned_until == 0 && self.trusted_until == 0
-    }
-}
-
 impl Table {
-    pub fn new(name: &str, lineage: &str, max_keys: usize) -> Self {
+    pub fn new(name: &str, state_id: &str, max_keys: usize) -> Self {
         Self {
             name: name.into(),
-            lineage: lineage.into(),
-            map: DashMap::with_hasher_and_shard_amount(RandomState::default(), shards_for(max_keys)),
+            state_id: state_id.into(),
+            shards: (0..shards_for(max_keys)).map(|_| CachePadded::default()).collect(),
+            hasher: RandomState::default(),
             meters: RwLock::default(),
             len: 0.into(),
             max_keys: max_keys.into(),
@@ -119,33 +79,31 @@ impl Table {
         let record = size_of::<Record>().next_power_of_two();
         let boxed = match meter {
             Meter::Window(window) => {
-                record + (window.max_entries() as usize).next_power_of_two().max(4) * size_of::<(Micros, u64)>()
+                record + (window.max_entries() as usize).next_power_of_two().max(4) * size_of::<WindowEntry>()
             }
-            Meter::Bucket(_) => usize::from(bans) * record,
+            Meter::Bucket(_) if bans => record,
+            Meter::Bucket(_) => 0,
         };
         // The allocator's size classes and spare blocks add about an eighth.
-        (buckets * (size_of::<(Key, Slot)>() + 1) + max_keys * boxed) * 9 / 8
+        (buckets * (size_of::<(Key, PackedRecord)>() + 1) + max_keys * boxed) * 9 / 8
     }
 
-    /// Sets the bound, and the numbers of each tier. Gives a gauge for each, in order.
-    pub fn configure(self: &Arc<Self>, max_keys: usize, tiers: &[(&str, Meter)]) -> Vec<Gauge> {
+    /// Sets the bound, and retires every meter until [`super::TableHandle::new`] names it again.
+    pub fn reconfigure(&self, max_keys: usize) {
         self.max_keys.store(max_keys, Relaxed);
-        self.meters.write().iter_mut().for_each(|numbers| numbers.current = false);
-        let gauge = |&(tier, meter): &(&str, Meter)| {
-            let index = self.index_of(tier, meter);
-            self.meters.write()[index as usize].current = true;
-            Gauge { table: self.clone(), meter, index }
-        };
-        tiers.iter().map(gauge).collect()
+        for meter in self.meters.write().iter_mut() {
+            meter.current = false;
+        }
     }
 
-    pub(super) fn index_of(&self, tier: &str, meter: Meter) -> u32 {
+    /// The index of a tier's meter, which is added if it is new.
+    pub(super) fn meter_index(&self, tier: &str, meter: Meter) -> u32 {
         let mut meters = self.meters.write();
-        let known = meters.iter().position(|numbers| numbers.tier == tier && numbers.meter == meter);
-        known.unwrap_or_else(|| {
-            meters.push(Numbers { tier: tier.into(), meter, current: false });
-            meters.len() - 1
-        }) as u32
+        if let Some(index) = meters.iter().position(|known| known.tier == tier && known.meter == meter) {
+            return index as u32;
+        }
+        meters.push(TierMeter { tier: tier.into(), meter, current: false });
+        meters.len() as u32 - 1
     }
 
     pub fn keys(&self) -> usize {
@@ -156,37 +114,52 @@ impl Table {
         self.evictions.load(Relaxed)
     }
 
+    pub(super) fn hash(&self, key: Key) -> u64 {
+        self.hasher.hash_one(key)
+    }
+
+    pub(super) fn lock_shard(&self, hash: u64) -> MutexGuard<'_, Shard> {
+        // Within a shard, hashbrown uses the lowest bits and the top seven. These are neither.
+        let index = (hash >> 32) as usize & (self.shards.len() - 1);
+        self.shards[index].lock()
+    }
+
+    /// Forgets a key. True if it was known.
     pub(super) fn remove(&self, key: Key) -> bool {
-        let known = self.map.remove(&key).is_some();
-        self.len.fetch_sub(known.into(), Relaxed);
-        self.touch();
-        known
+        let hash = self.hash(key);
+        let mut shard = self.lock_shard(hash);
+        let Ok(entry) = shard.find_entry(hash, |(known, _)| *known == key) else { return false };
+        entry.remove();
+        self.len.fetch_sub(1, Relaxed);
+        self.mark_changed();
+        true
     }
 
     /// Moves every record whose tier has new numbers onto them, so that they apply from `now`.
-    pub(super) fn retune(&self, now: Micros) {
+    pub(super) fn migrate_records(&self, now: Timestamp) {
         let meters = self.meters.read().clone();
         let successor =
-            |old: &Numbers| meters.iter().position(|new| new.current && !old.current && new.tier == old.tier);
+            |old: &TierMeter| meters.iter().position(|new| new.current && !old.current && new.tier == old.tier);
         let successors: Vec<_> = meters.iter().map(successor).collect();
         if successors.iter().all(Option::is_none) {
             return;
         }
-        for shard in self.map.shards() {
-            for (_, slot) in shard.write().iter_mut() {
-                slot.write(|record| {
-                    if let Some(&Some(new)) = successors.get(record.meter as usize) {
-                        meters[new].meter.carry(&meters[record.meter as usize].meter, &mut record.usage, now);
+        for shard in &self.shards {
+            for (_, packed) in shard.lock().iter_mut() {
+                packed.write(|record| {
+                    let old = record.meter as usize;
+                    if let Some(&Some(new)) = successors.get(old) {
+                        meters[new].meter.carry(&meters[old].meter, &mut record.usage, now);
                         record.meter = new as u32;
                     }
                 });
             }
         }
-        self.touch();
+        self.mark_changed();
     }
 
-    /// Notes a change. The flag is read first, so that busy threads share its cache line.
-    fn touch(&self) {
+    /// The flag is read first, so that busy threads share its cache line.
+    pub(super) fn mark_changed(&self) {
         if !self.changed.load(Relaxed) {
             self.changed.store(true, Relaxed);
         }
@@ -195,104 +168,4 @@ impl Table {
 
 fn shards_for(max_keys: usize) -> usize {
     (max_keys / SHARD_KEYS).clamp(16, 1 << 14).next_power_of_two()
-}
-
-/// A key whose shard is locked. A key that is not in the table is added only if it is changed.
-pub(super) struct Locked<'a> {
-    gauge: &'a Gauge,
-    entry: Entry<'a, Key, Slot>,
-}
-
-impl Locked<'_> {
-    pub fn read<T>(&self, read: impl FnOnce(&Record) -> T) -> T {
-        match &self.entry {
-            Entry::Occupied(known) => known.get().read(read),
-            Entry::Vacant(_) => read(&Record::default()),
-        }
-    }
-
-    /// Changes the record and unlocks it. True if that added a key.
-    pub fn write(self, write: impl FnOnce(&mut Record)) -> bool {
-        let table = &self.gauge.table;
-        let added = match self.entry {
-            Entry::Occupied(mut known) => {
-                known.get_mut().write(write);
-                false
-            }
-            Entry::Vacant(new) => {
-                let fresh = Record { meter: self.gauge.index, ..Record::default() };
-                let mut record = fresh.clone();
-                write(&mut record);
-                if record == fresh {
-                    return false;
-                }
-                table.len.fetch_add(1, Relaxed);
-                new.insert(Slot::new(record));
-                true
-            }
-        };
-        table.touch();
-        added
-    }
-}
-
-impl Gauge {
-    /// Locks a key, restating it in this gauge's numbers if it was in others.
-    pub(super) fn lock(&self, key: Key, now: Micros) -> Locked<'_> {
-        let mut entry = self.table.map.entry(key);
-        if let Entry::Occupied(known) = &mut entry
-            && known.get().read(|record| record.meter != self.index)
-        {
-            known.get_mut().write(|record| {
-                self.meter.carry(&self.table.meters.read()[record.meter as usize].meter, &mut record.usage, now);
-                record.meter = self.index;
-            });
-        }
-        Locked { gauge: self, entry }
-    }
-
-    /// Changes one key's record.
-    pub(super) fn update(&self, key: Key, now: Micros, change: impl FnOnce(&mut Record)) {
-        if self.lock(key, now).write(change) {
-            self.table.make_room(key, now);
-        }
-    }
-
-    pub(super) fn settle(&self, key: Key, cost: u64, now: Micros) {
-        self.update(key, now, |record| self.meter.settle(&mut record.usage, now, cost));
-    }
-
-    /// Reads a key by the numbers that it was last used with, which may be another tier's.
-    pub(super) fn balance(&self, key: Key, now: Micros) -> Balance {
-        let of = |record: &Record| record.balance(&self.table.meters.read()[record.meter as usize].meter, now);
-        self.table.map.get(&key).map_or_else(|| Record::default().balance(&self.meter, now), |slot| slot.read(of))
-    }
-}
-
-/// Locks every key, judges all, then writes all. Each charge is on a different table.
-pub(super) fn decide(charges: &[Charge<'_>], terms: Terms, now: Micros) -> Rulings {
-    // Tables are locked in the order of their addresses. The order of rules would not do: a reload
-    // can reverse it while requests under the old order are still being decided.
-    let mut order: SmallVec<[usize; 4]> = (0..charges.len()).collect();
-    order.sort_unstable_by_key(|&index| Arc::as_ptr(&charges[index].gauge.table));
-    let mut rulings: Rulings = smallvec::smallvec![super::Ruling::PASS; charges.len()];
-    let mut locks = SmallVec::<[Locked<'_>; 4]>::new();
-    for &index in &order {
-        let charge = &charges[index];
-        let locked = charge.gauge.lock(charge.key, now);
-        rulings[index] = locked.read(|record| record.judge(charge, now));
-        locks.push(locked);
-    }
-    let passes = terms.passes(charges, &rulings);
-    let mut locks = locks.into_iter();
-    order.retain(|&mut index| {
-        locks
-            .next()
-            .is_some_and(|locked| locked.write(|record| record.apply(&charges[index], rulings[index], passes, now)))
-    });
-    // What is left of `order` added a key. Evicting takes locks of its own, so it comes last.
-    for index in order {
-        charges[index].gauge.table.make_room(charges[index].key, now);
-    }
-    rulings
 }

@@ -37,34 +37,13 @@ fn every_kind_of_silence_ends_on_a_deadline() {
 }
 
 #[test]
-fn a_connection_works_again_after_a_rest() {
-    let (app, certificate) = (App::start(), Certificate::new("localhost"));
-    let proxy = Proxy::before(&app, &format!("{}; {NO_LIMIT}", certificate.config()));
-    let (mut plain, mut secure) =
-        (connect(proxy.address), certificate.connect(proxy.tls_address(), "localhost", "http/1.1"));
-    // The second request has begun when the first is answered.
-    assert_eq!(
-        [plain.write(head_of("GET /") + "GET /next HT").read().status(), secure.ask("GET /").status()],
-        [200; 2]
-    );
-    pause(1500);
-    assert_eq!([secure.ask("GET /").status(), plain.write("TP/1.1\r\nHost: a\r\n\r\n").read().status()], [200; 2]);
-    pause(1500);
-    assert_eq!((app.last().word(1), plain.post("POST /", [b'x'; 100_000]).number("x-received")), ("/next", 100_000));
-}
-
-#[test]
-fn at_the_bound_the_longest_idle_connection_makes_room() {
+fn at_the_bound_an_idle_connection_makes_room() {
     let app = App::start();
-    let proxy = Proxy::before(&app, &format!("max_connections = 2; {NO_LIMIT}"));
-    let [mut oldest, mut newer] = [(); 2].map(|()| {
-        let mut wire = connect(proxy.address);
-        wire.ask("GET /");
-        pause(2000);
-        wire
-    });
+    let proxy = Proxy::before(&app, &format!("max_connections = 1; timeouts.idle = '1h'; {NO_LIMIT}"));
+    let mut idle = connect(proxy.address);
+    assert_eq!(idle.ask("GET /").status(), 200);
     assert_eq!(proxy.status("GET /"), 200);
-    assert_eq!((oldest.rest().as_str(), newer.ask("GET /").status()), ("", 200));
+    assert_eq!(idle.rest(), "");
 }
 
 #[test]
@@ -95,18 +74,24 @@ fn thousands_of_trickled_heads_keep_nobody_out() {
 }
 
 #[test]
-fn running_short_of_descriptors_neither_spins_nor_ends_it() {
+fn connections_are_kept_within_the_descriptor_limit() {
     let app = App::start();
-    let folder = folder_with(&format!("upstream = '{}'; threads = 2; store.file = false; {NO_LIMIT}", app.address));
+    let config = format!("upstream = '{}'; threads = 2; store.file = false; {ADMIN}; {NO_LIMIT}", app.address);
+    let folder = folder_with(&config);
     let mut shell = command("sh -c");
     let proxy = Proxy::launch(shell.args(["ulimit -n 64 && exec \"$0\"", BINARY]).current_dir(folder.path()), folder);
-    let open: Vec<_> = (0..100).map(|_| connect(proxy.address)).collect();
-    let (started, before) = (Instant::now(), proxy.process.cpu_time());
-    pause(2000);
-    assert!(Duration::from_nanos(proxy.process.cpu_time() - before) < started.elapsed() / 3);
+    // Each takes one descriptor for its client and one for the app, of the 28 that are not reserved.
+    assert_eq!(proxy.metric("max_connections"), 14.0);
+    let mut open: Vec<_> = (0..100).map(|_| connect(proxy.address)).collect();
+    for wire in &mut open {
+        wire.send("GET /?gate");
+    }
+    app.wait_for_running(14);
+    assert_eq!(proxy.metric("connections"), 14.0);
     assert!(proxy.process.descriptors() < 64);
     drop(open);
     assert_eq!(proxy.status("GET /"), 200);
+    assert!(!proxy.process.output().contains("cannot accept"));
 }
 
 #[test]

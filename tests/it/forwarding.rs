@@ -204,7 +204,7 @@ fn an_app_that_answers_early_and_stops_reading_holds_no_connection_for_ever() {
     let app = Server::start(|mut wire| {
         wire.head().unwrap();
         wire.write("HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n");
-        std::thread::sleep(2 * PATIENCE);
+        std::thread::sleep(2 * TIMEOUT);
     });
     let proxy = Proxy::start(&format!("upstream = '{}'; timeouts.stall = '2s'; {ADMIN}; {NO_LIMIT}", app.address));
     assert_eq!(connect(proxy.address).post("POST /", vec![0; 50_000_000]).status(), 401);

@@ -25,5 +25,6 @@ mod samples;
 mod sharing;
 mod state;
 mod streams;
+mod structure;
 mod support;
 mod tls;

@@ -6,9 +6,8 @@ use crate::support::*;
 
 #[test]
 fn abandoned_jobs_keep_their_places_until_the_app_is_done() {
-    for config in
-        ["rule.a.concurrency = 4".to_owned(), format!("upstream.concurrency = 4; upstream.queue = 0; {NO_LIMIT}")]
-    {
+    let in_the_upstream = format!("upstream.concurrency = 4; upstream.queue = 0; {NO_LIMIT}");
+    for (config, status) in [("rule.a.concurrency = 4", 429), (&in_the_upstream, 503)] {
         let app = App::start();
         let proxy = Proxy::start(&format!("upstream.url = '{}'; {config}", app.address));
         for running in 1..=4 {
@@ -18,7 +17,8 @@ fn abandoned_jobs_keep_their_places_until_the_app_is_done() {
         }
         pause(200);
         let refusal = proxy.ask("GET /?gate");
-        assert!([429, 503].contains(&refusal.status()) && refusal.number("retry-after") == 1);
+        assert_eq!(refusal.status(), status);
+        assert_eq!(refusal.number("retry-after"), 1);
         app.open_gate();
         eventually("the places are back", || proxy.status("GET /") == 200);
         assert_eq!(app.state.most_running.load(SeqCst), 4);

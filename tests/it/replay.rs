@@ -135,6 +135,17 @@ fn penstocks_own_log_replays_to_the_same_verdicts() {
 }
 
 #[test]
+fn a_request_that_waits_counts_as_held_only_by_the_rule_that_blocked_it() {
+    let folder = folder_with(
+        "upstream = 'app:80'; rule.narrow = { concurrency = 1, max_wait = '1min' }; rule.wide.concurrency = 9",
+    );
+    let slow = line("192.0.2.1", 0, "GET /", 200, "a").replace('\n', " 2000ms\n");
+    fs::write(folder.path().join("log"), slow.repeat(3)).unwrap();
+    let rules = &replay(folder.path(), &["log"])["rules"];
+    assert_eq!([&rules["narrow"]["held"], &rules["wide"]["held"]], [2, 0]);
+}
+
+#[test]
 fn suggest_stops_hammering_and_spares_visitors_and_the_sites_own_calls() {
     let folder = tempfile::TempDir::new().unwrap();
     let mut lines = Vec::new();

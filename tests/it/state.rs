@@ -1,6 +1,9 @@
 //! The state file.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, symlink},
+};
 
 use crate::support::*;
 
@@ -90,14 +93,30 @@ fn a_file_that_cannot_be_had_is_an_error_if_named_and_a_warning_if_not() {
 fn a_full_disk_keeps_the_old_file() {
     let app = App::start();
     let proxy = Proxy::in_folder(exhausted(&app).stop(Signal::TERM));
-    let fill_disk = || drop(std::os::unix::fs::symlink("/dev/full", proxy.path("state.new")));
-    fill_disk();
-    let good = fs::read(proxy.path("state")).unwrap();
+    symlink("/dev/full", proxy.path("state.new")).unwrap();
+    // A second link to the old file shows what became of it, even if a later save has replaced it.
+    fs::hard_link(proxy.path("state"), proxy.path("old")).unwrap();
+    let good = fs::read(proxy.path("old")).unwrap();
     assert_eq!(proxy.status_from(2, "GET /"), 200);
     proxy.process.wait_for("No space left");
-    assert!(fs::read(proxy.path("state")).unwrap() == good || proxy.process.output().contains("works again"));
-    assert!(proxy.metric("store_errors_total") >= 1.0);
+    assert_eq!(fs::read(proxy.path("old")).unwrap(), good);
+    assert_eq!(proxy.metric("store_errors_total"), 1.0);
     proxy.process.wait_for("works again");
+    assert_ne!(fs::read(proxy.path("state")).unwrap(), good);
+}
+
+#[test]
+fn saves_that_keep_failing_leave_the_old_file_in_place() {
+    let app = App::start();
+    let proxy = Proxy::in_folder(exhausted(&app).stop(Signal::TERM));
+    // No save can make its file while a folder has that name, and none removes a folder.
+    fs::create_dir(proxy.path("state.new")).unwrap();
+    let good = fs::read(proxy.path("state")).unwrap();
+    assert_eq!(proxy.status_from(2, "GET /"), 200);
+    proxy.process.wait_for("the last good file stays");
+    assert_eq!(proxy.metric("store_up"), 0.0);
+    let folder = proxy.stop(Signal::TERM);
+    assert_eq!(fs::read(folder.path().join("state")).unwrap(), good);
 }
 
 #[test]

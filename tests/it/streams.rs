@@ -35,7 +35,7 @@ fn events_arrive_at_once_through_long_silences_and_a_disconnect_reaches_the_app(
         assert_eq!([(); 3].map(|()| wire.line().unwrap()).concat(), "8\r\ndata: x\n\r\n");
     }
     drop(wire);
-    assert_eq!(was_closed.recv_timeout(PATIENCE), Ok(String::new()));
+    assert_eq!(was_closed.recv_timeout(TIMEOUT), Ok(String::new()));
 }
 
 #[test]

@@ -141,13 +141,13 @@ async fn an_upload_that_is_reset_never_looks_whole() {
         let (_answer, mut body) =
             sender.clone().ready().await.unwrap().send_request(http2_request("POST /"), false).unwrap();
         body.send_data(Bytes::from_static(b"half"), false).unwrap();
-        assert_eq!(endings.recv_timeout(PATIENCE), Ok(None));
+        assert_eq!(endings.recv_timeout(TIMEOUT), Ok(None));
         if reset {
             body.send_reset(h2::Reason::NO_ERROR)
         } else {
             body.send_data(Bytes::new(), true).unwrap()
         }
-        assert_eq!(endings.recv_timeout(PATIENCE), Ok(Some(!reset)));
+        assert_eq!(endings.recv_timeout(TIMEOUT), Ok(Some(!reset)));
     }
 }
 

@@ -1,191 +1,405 @@
-//! Random rules, costs, answers and hang-ups, against a record of all that happened.
+//! Random rules, costs, answers, waits, hang-ups, reloads and changes of tier, against a record of
+//! all that happened.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    rc::Rc,
+};
 
 use fastrand::Rng;
 
 use super::*;
 use crate::{
     algorithm::Meter,
-    config::{Algorithm, Charging},
+    config::{Algorithm, Allowance, Charging, Kind},
+    store::Adjustment,
 };
 
-fn random_rules(random: &mut Rng) -> String {
-    let rule = |number| {
-        let (count, key) = (random.u64(3..12), random.choice(["ip", "global"]).unwrap());
-        let body = match random.u8(..9) {
-            0 => format!("limit = '{count}/s', cost = {{ '/big' = 3 }}"),
-            1 => format!("limit = '{count}/s', burst = 3, quantum = 2, max_wait = '700ms'"),
-            2 => format!("limit = '{count}/s', algorithm = 'leaky-bucket'"),
-            3 => format!("limit = '{count}/s', algorithm = 'fixed-window', cost = {{ '/big' = 2 }}"),
-            4 => format!("limit = '{count}/2s', algorithm = 'sliding-window', cost = {{ '/big' = 3 }}"),
-            5 if key == "ip" => {
-                format!("limit = '{count}/2s', algorithm = 'sliding-window', count_status = 401, ban_for = '3s'")
-            }
-            5 | 6 => format!("limit = '{count}/2s', algorithm = 'sliding-window', count_status = 401"),
-            7 => format!("concurrency = {}, max_wait = '{}s'", count / 3, count % 2),
-            _ => "app_time = '800ms/s'".into(),
-        };
-        format!("rule.r{number} = {{ key = '{key}', {body} }}\n")
-    };
-    (0..3).map(rule).collect()
+const CLIENTS: u8 = 3;
+
+/// No rule here holds a request, or lets it wait for others, for longer.
+const MAX_WAIT: Span = SECOND;
+
+/// For how long after a reload a request can be charged by the numbers that it arrived under: it
+/// may wait, then be held, and then take its time in the app.
+const OLD_NUMBERS_LAST: Span = Span::from_secs(3);
+
+/// What a reload leaves as it is in a rule.
+struct RuleShape {
+    name: String,
+    kind: u8,
+    key: &'static str,
 }
 
-/// A request that passed, with the (rule, key, cost, turn) of each claim.
+impl RuleShape {
+    /// The rule with new numbers, and with a random client in a tier if it can have one.
+    fn with_random_numbers(&self, random: &mut Rng) -> String {
+        let count = random.u64(3..12);
+        let settings = match self.kind {
+            0 => "cost = { '/big' = 3 }",
+            1 => "burst = 3, quantum = 2, max_wait = '700ms'",
+            2 => "algorithm = 'leaky-bucket'",
+            3 => "algorithm = 'fixed-window', cost = { '/big' = 2 }",
+            4 => "algorithm = 'sliding-window', cost = { '/big' = 3 }",
+            5 if self.key == "ip" => {
+                "algorithm = 'sliding-window', count_status = 401, max_wait = '1s', ban_for = '3s'"
+            }
+            5 | 6 => "algorithm = 'sliding-window', count_status = 401, max_wait = '300ms'",
+            7 => return self.line(&format!("concurrency = {}, max_wait = '{}ms'", count / 3, count % 3 * 150)),
+            _ => return self.line("app_time = '800ms/s'"),
+        };
+        let period = if self.kind >= 4 { "2s" } else { "s" };
+        let mut body = format!("limit = '{count}/{period}', {settings}");
+        if self.key == "ip" {
+            let client = random.u8(..CLIENTS);
+            body += &format!(", tier.t = {{ keys = '192.0.2.{client}', limit = '{}/{period}' }}", random.u64(3..12));
+        }
+        self.line(&body)
+    }
+
+    fn line(&self, body: &str) -> String {
+        format!("rule.{} = {{ key = '{}', {body} }}\n", self.name, self.key)
+    }
+}
+
+/// A rule's name, and a key.
+type Account = (String, Key);
+
+/// A request that has passed, and not ended.
 struct Passed {
     ticket: Ticket,
-    claims: Vec<(usize, Key, u64, Micros)>,
-    departed: bool,
+    claims: Vec<SeenClaim>,
+    decided: Timestamp,
+    is_sent: bool,
     hangs_up: bool,
 }
 
-struct World {
-    limiter: Limiter,
-    random: Rng,
-    /// By when the next thing happens to each, and a serial number.
-    passed: BTreeMap<(Micros, u32), Passed>,
-    /// The (time, cost) of all that each rule has let each key spend.
-    spent: HashMap<(usize, Key), Vec<(Micros, u64)>>,
+/// A request that waits for others. As in the proxy, it keeps the limiter that it arrived under.
+struct Blocked {
+    request: Request,
+    limiter: Rc<Limiter>,
+    waiter: Box<Waiter>,
 }
 
-impl World {
-    fn charging(&self, rule: usize) -> Option<&Charging> {
-        self.limiter.rules[rule].rule.budget().map(|budget| &budget.charging)
+/// How often the runs reached each case, so that none of the checks is empty.
+#[derive(Debug, Default)]
+struct Coverage {
+    retry_after_tried: u32,
+    passed_after_waiting: u32,
+    gave_up_waiting: u32,
+    spent_in_a_tier: u32,
+    runs_under_one_limit: u32,
+    runs_across_a_change: u32,
+}
+
+struct World<'a> {
+    shapes: Vec<RuleShape>,
+    limiter: Rc<Limiter>,
+    random: Rng,
+    /// By when the next thing happens to each, and a serial number.
+    passed: BTreeMap<(Timestamp, u32), Passed>,
+    serial: u32,
+    /// In order of arrival.
+    blocked: Vec<Blocked>,
+    /// The (time, cost) of all that was spent.
+    spent: HashMap<Account, Vec<(Timestamp, u64)>>,
+    /// The numbers that applied, each with when it began to.
+    numbers: HashMap<Account, Vec<(Timestamp, Allowance)>>,
+    coverage: &'a mut Coverage,
+}
+
+fn random_policy(shapes: &mut [RuleShape], random: &mut Rng) -> Policy {
+    random.shuffle(shapes);
+    let rules: String = shapes.iter().map(|shape| shape.with_random_numbers(random)).collect();
+    println!("{rules}");
+    policy(&rules)
+}
+
+impl<'a> World<'a> {
+    fn new(seed: u64, coverage: &'a mut Coverage) -> Self {
+        println!("seed {seed}");
+        let mut random = Rng::with_seed(seed);
+        let shape = |number| RuleShape {
+            name: format!("r{number}"),
+            kind: random.u8(..9),
+            key: random.choice(["ip", "global"]).unwrap(),
+        };
+        let mut shapes: Vec<_> = (0..3).map(shape).collect();
+        let mut world = Self {
+            limiter: Limiter::detached(random_policy(&mut shapes, &mut random)).into(),
+            shapes,
+            random,
+            passed: BTreeMap::new(),
+            serial: 0,
+            blocked: Vec::new(),
+            spent: HashMap::new(),
+            numbers: HashMap::new(),
+            coverage,
+        };
+        world.note_numbers(START);
+        world
     }
 
-    fn advance(&mut self, to: Micros) {
-        while let Some(next) = self.passed.first_entry().filter(|next| next.key().0 <= to) {
-            let ((now, serial), mut passed) = next.remove_entry();
-            if passed.hangs_up {
-                passed.ticket.abandon(now);
-                continue;
-            }
-            let outcome = self.random.u8(..4);
-            for &(rule, key, cost, turn) in &passed.claims {
-                let time = match self.charging(rule) {
-                    Some(Charging::OnArrival) if !passed.departed => turn,
-                    Some(Charging::OnAnswer { .. }) if passed.departed && outcome < 2 => now,
-                    _ => continue,
-                };
-                self.spent.entry((rule, key)).or_default().push((time, cost));
-            }
-            if passed.departed {
-                let none = HeaderMap::new();
-                let replies = [
-                    Reply::Answered(StatusCode::UNAUTHORIZED, &none),
-                    Reply::Unanswered,
-                    Reply::Answered(StatusCode::OK, &none),
-                    Reply::Unsent,
-                ];
-                drop(passed.ticket.settle(replies[usize::from(outcome)], now));
-            } else {
-                passed.ticket.depart(now);
-                self.passed
-                    .insert((now + self.random.u64(..400 * MILLISECOND), serial), Passed { departed: true, ..passed });
+    fn reload(&mut self, now: Timestamp) {
+        self.limiter = self.limiter.reload(random_policy(&mut self.shapes, &mut self.random), now).into();
+        self.note_numbers(now);
+    }
+
+    fn note_numbers(&mut self, now: Timestamp) {
+        for client in 0..CLIENTS {
+            for claim in request(client, "GET /").claims(&self.limiter).unwrap() {
+                if let Some(budget) = claim.rule.config.budget() {
+                    let history = self.numbers.entry(claim.account()).or_default();
+                    // Until its next request, a key that has changed tier drains at its old tier's new rate.
+                    history.push((now, budget.allowance));
+                    history.extend(budget.tiers.iter().map(|tier| (now, tier.allowance.unwrap())));
+                    history.push((now, *budget.allowance_in(claim.tier).unwrap()));
+                }
             }
         }
     }
 
-    /// For each rule: how long until the key is fresh but for bans, and what it has in flight.
-    fn accounts(&self, keys: &[Key], now: Micros) -> Vec<(Option<Micros>, u64)> {
-        let account = |(enforcer, &key): (&Arc<Enforcer>, &Key)| {
-            let balance = enforcer.gauge(None).map(|gauge| self.limiter.shared.store.balance(gauge, key, now));
-            let can_ban = enforcer.rule.budget().is_some_and(|budget| budget.ban_for.is_some());
-            (balance.filter(|_| !can_ban).map(|balance| balance.reset), enforcer.in_flight(key))
-        };
-        self.limiter.rules.iter().zip(keys).map(account).collect()
+    /// Lets all happen that is due by `to`.
+    fn advance(&mut self, to: Timestamp) {
+        loop {
+            let next_event = self.passed.keys().next().map(|&(time, _)| time);
+            let next_deadline = self.blocked.iter().map(|blocked| blocked.waiter.deadline).min();
+            let Some(now) = next_event.into_iter().chain(next_deadline).min().filter(|&next| next <= to) else {
+                return;
+            };
+            if next_event == Some(now) {
+                let (_, passed) = self.passed.pop_first().unwrap();
+                self.move_on(passed, now);
+            }
+            self.retry_blocked(now);
+        }
+    }
+
+    /// Takes a request to its next stage: its client leaves, it is sent, or the app replies.
+    fn move_on(&mut self, mut passed: Passed, now: Timestamp) {
+        if passed.hangs_up {
+            passed.ticket.on_end_at(now);
+        } else if !passed.is_sent {
+            passed.ticket.on_send(now);
+            for claim in passed.claims.iter().filter(|claim| claim.charging() == Some(&Charging::OnArrival)) {
+                self.note_spent(claim, passed.decided + claim.delay);
+            }
+            let answered = now + self.random.u64(..400_000) * MICROSECOND;
+            self.plan(answered, Passed { is_sent: true, ..passed });
+        } else {
+            let none = HeaderMap::new();
+            let replies = [
+                (Reply::Answered(StatusCode::UNAUTHORIZED, &none), true),
+                (Reply::Unanswered, true),
+                (Reply::Answered(StatusCode::OK, &none), false),
+                (Reply::Unsent, false),
+            ];
+            let (reply, counts) = self.random.choice(replies).unwrap();
+            drop(passed.ticket.on_reply(reply, now));
+            for claim in &passed.claims {
+                if counts && matches!(claim.charging(), Some(Charging::OnAnswer { .. })) {
+                    self.note_spent(claim, now);
+                }
+            }
+        }
+    }
+
+    fn plan(&mut self, time: Timestamp, passed: Passed) {
+        self.serial += 1;
+        self.passed.insert((time, self.serial), passed);
+    }
+
+    fn note_spent(&mut self, claim: &SeenClaim, time: Timestamp) {
+        self.spent.entry(claim.account()).or_default().push((time, claim.cost));
+        self.coverage.spent_in_a_tier += u32::from(claim.tier.is_some());
+    }
+
+    fn retry_blocked(&mut self, now: Timestamp) {
+        for Blocked { request, limiter, waiter } in std::mem::take(&mut self.blocked) {
+            let client_stays = self.random.u8(..20) > 0;
+            if client_stays {
+                self.decide(request, limiter, now, Attempt::Retry(waiter));
+            }
+        }
+        assert!(self.blocked.is_empty() || !self.passed.is_empty(), "only requests in flight block others");
     }
 
     /// Gives the wait, if the request is refused.
-    fn arrive(&mut self, request: &Request, now: Micros, serial: u32) -> Option<Micros> {
-        let keys = request.keys(&self.limiter).unwrap();
-        let before = self.accounts(&keys, now);
-        let decision = request.decide(&self.limiter, now);
-        let (at, ticket) = match decision.verdict {
-            Verdict::Pass { at, ticket } => (at, ticket),
-            Verdict::Refuse(refused) | Verdict::Wait { otherwise: refused, .. } => {
-                assert_eq!(self.accounts(&keys, now), before, "a refusal is free");
-                return refused.wait;
+    fn decide(&mut self, request: Request, limiter: Rc<Limiter>, now: Timestamp, attempt: Attempt) -> Option<Span> {
+        let deadline = if let Attempt::Retry(waiter) = &attempt { Some(waiter.deadline) } else { None };
+        let claims = request.claims(&limiter).unwrap();
+        let before = snapshot(&claims, now);
+        let (verdict, claims) = request.decide(&limiter, now, attempt);
+        if !matches!(verdict, Seen::Pass(_)) {
+            assert_eq!(snapshot(&claims, now), before, "a refusal or a wait is free");
+        }
+        match verdict {
+            Seen::Reject(wait) => {
+                self.coverage.gave_up_waiting += u32::from(deadline == Some(now));
+                return wait;
             }
-        };
-        let view = request.view(&self.limiter);
-        let claims = self.limiter.claims(&view).ok().unwrap();
-        let claims: Vec<_> = claims
-            .iter()
-            .enumerate()
-            .map(|(rule, claim)| (rule, claim.key, claim.cost, now + decision.rulings[rule].wait))
-            .collect();
-        for &(rule, key, ..) in &claims {
-            if let Kind::Places { count, .. } = self.limiter.rules[rule].rule.kind {
+            Seen::Wait(waiter) => {
+                assert!(now < waiter.deadline, "nobody waits past the deadline");
+                self.blocked.push(Blocked { request, limiter, waiter });
+            }
+            Seen::Pass(ticket) => {
+                self.coverage.passed_after_waiting += u32::from(deadline.is_some());
+                self.check_places(&claims);
+                let turn = ticket.turn();
+                let hangs_up = turn > now && self.random.u8(..3) == 0;
+                let next = if hangs_up { self.random.u64(now.as_micros()..turn.as_micros()).into() } else { turn };
+                self.plan(next, Passed { ticket, claims, decided: now, is_sent: false, hangs_up });
+            }
+        }
+        None
+    }
+
+    fn check_places(&self, claims: &[SeenClaim]) {
+        for claim in claims {
+            if let Kind::Places { count, .. } = claim.rule.config.kind {
+                let others = self.passed.values().flat_map(|other| &other.claims);
                 assert!(
-                    (self.passed.values().filter(|other| other.claims[rule].1 == key).count() as u64) < count,
+                    others.filter(|other| other.account() == claim.account()).count() < count as usize,
                     "places hold"
                 );
             }
         }
-        let hangs_up = at > now && self.random.u8(..3) == 0;
-        self.passed.insert(
-            (if hangs_up { self.random.u64(now..at) } else { at }, serial),
-            Passed { ticket, claims, departed: false, hangs_up },
-        );
-        None
     }
 
     fn check_limits(&mut self) {
-        for (&(rule, _), spent) in &mut self.spent {
-            let budget = self.limiter.rules[rule].rule.budget().unwrap();
-            let (rate, meter) = (budget.allowance.rate, budget.allowance.meter);
+        for (account, spent) in &mut self.spent {
+            let rule = self.limiter.rules().iter().find(|rule| rule.name() == account.0).unwrap();
+            let algorithm = rule.config.budget().unwrap().algorithm;
             spent.sort_unstable();
             for first in 0..spent.len() {
+                let from = spent[first].0;
                 let mut total = 0;
-                for &(time, cost) in spent[first..].iter().take(60) {
+                for &(to, cost) in spent[first..].iter().take(40) {
                     total += cost;
-                    let (from, span) = (spent[first].0, time - spent[first].0);
-                    let most = match (budget.algorithm, meter) {
-                        (Algorithm::FixedWindow, _) => rate.count * (1 + time / rate.period - from / rate.period),
-                        (_, Meter::Window(_)) => rate.count * (1 + span / rate.period),
-                        (_, Meter::Bucket(bucket)) => {
-                            bucket.size
-                                + (span + 1) * rate.count / rate.period
-                                + if bucket.step > 1 { bucket.gain } else { 0 }
+                    let most = match &numbers_between(&self.numbers[account], from - OLD_NUMBERS_LAST, to)[..] {
+                        [only] => {
+                            self.coverage.runs_under_one_limit += 1;
+                            most_between(algorithm, only, from, to)
+                        }
+                        several => {
+                            self.coverage.runs_across_a_change += 1;
+                            // Turns that were granted before the change still come, beside the new ones.
+                            let bound = |numbers: &Allowance| match numbers.meter {
+                                Meter::Bucket(_) if !numbers.max_wait.is_zero() => {
+                                    most_between(algorithm, numbers, from - MAX_WAIT, to)
+                                }
+                                _ => most_between(algorithm, numbers, from, to),
+                            };
+                            several.iter().map(bound).max().unwrap()
                         }
                     };
-                    assert!(total <= most, "a limit holds: {total} in {span} under rule {rule}");
+                    assert!(total <= most, "a limit holds: {total} from {from:?} to {to:?} for {account:?}");
                 }
             }
         }
     }
 }
 
+impl SeenClaim {
+    fn account(&self) -> Account {
+        (self.rule.name().into(), self.key)
+    }
+
+    fn charging(&self) -> Option<&Charging> {
+        self.rule.config.budget().map(|budget| &budget.charging)
+    }
+}
+
+/// For each claim: how long until its key is fresh but for bans, and what it has in flight.
+fn snapshot(claims: &[SeenClaim], now: Timestamp) -> Vec<(Option<Span>, u64)> {
+    let of = |SeenClaim { rule, key, tier, .. }: &SeenClaim| {
+        // Any decision restates a key in its present tier's numbers. That is no charge, so it is done first.
+        if let Some(handle) = rule.handle(*tier) {
+            rule.state.store.adjust(handle, *key, Adjustment::Settle { cost: 0 }, now, ());
+        }
+        let can_ban = rule.config.budget().is_some_and(|budget| budget.ban_for.is_some());
+        let reset = if can_ban { None } else { rule.balance(*key, *tier, now).map(|balance| balance.reset) };
+        (reset, rule.in_flight.amount(*key))
+    };
+    claims.iter().map(of).collect()
+}
+
+/// The different numbers that applied at some time in a span.
+fn numbers_between(history: &[(Timestamp, Allowance)], from: Timestamp, to: Timestamp) -> Vec<Allowance> {
+    let first = history.partition_point(|&(since, _)| since <= from).saturating_sub(1);
+    let mut numbers: Vec<_> =
+        history[first..].iter().take_while(|&&(since, _)| since <= to).map(|entry| entry.1).collect();
+    numbers.dedup();
+    numbers
+}
+
+/// The most that these numbers let a key spend from one time to another, both included.
+fn most_between(algorithm: Algorithm, numbers: &Allowance, from: Timestamp, to: Timestamp) -> u64 {
+    let Allowance { rate, meter, .. } = numbers;
+    match meter {
+        _ if algorithm == Algorithm::FixedWindow => {
+            rate.count * (1 + to.since_epoch() / rate.period - from.since_epoch() / rate.period)
+        }
+        Meter::Window(_) => rate.count * (1 + (to - from) / rate.period),
+        Meter::Bucket(bucket) => {
+            let quantum = if bucket.is_continuous() { 0 } else { bucket.gain };
+            bucket.size + rate.count * (to - from + MICROSECOND) / rate.period + quantum
+        }
+    }
+}
+
 #[test]
 fn the_promises_hold_and_nothing_is_left_over() {
-    let mut waits_tried = 0;
+    let mut coverage = Coverage::default();
     for seed in 0..150 {
-        let mut random = Rng::with_seed(seed);
-        let rules = random_rules(&mut random);
-        println!("seed {seed}\n{rules}");
-        let mut world = World { limiter: limiter(&rules), random, passed: BTreeMap::new(), spent: HashMap::new() };
+        let mut world = World::new(seed, &mut coverage);
         let mut now = START;
-        for serial in 0..400 {
+        for _ in 0..400 {
             now += world.random.choice([0, 0, 5, 40, 150, 700]).unwrap() * MILLISECOND;
             world.advance(now);
-            let request = request(world.random.u8(..3), world.random.choice(["GET /", "GET /big"]).unwrap());
-            if let Some(wait) = world.arrive(&request, now, serial).filter(|_| world.passed.is_empty()) {
+            if world.random.u8(..100) == 0 {
+                world.reload(now);
+            }
+            let request = request(world.random.u8(..CLIENTS), world.random.choice(["GET /", "GET /big"]).unwrap());
+            let wait = world.decide(request.clone(), world.limiter.clone(), now, Attempt::First);
+            if let Some(wait) = wait
+                && world.passed.is_empty()
+            {
                 now += wait;
-                waits_tried += 1;
-                assert_eq!(world.arrive(&request, now, serial), None, "Retry-After is true");
+                world.coverage.retry_after_tried += 1;
                 assert_eq!(
-                    world.passed.first_key_value().map(|(next, _)| next.0),
-                    Some(now),
-                    "and the request is not held"
+                    world.decide(request, world.limiter.clone(), now, Attempt::First),
+                    None,
+                    "Retry-After is true"
                 );
+                assert_eq!(world.passed.keys().next().map(|&(next, _)| next), Some(now), "and the request is not held");
             }
         }
-        world.advance(Micros::MAX);
+        world.advance(Timestamp::MAX);
         world.check_limits();
         world.limiter.sweep(1, now + HOUR);
-        assert_eq!(world.limiter.shared.held(), 0);
-        assert!(world.limiter.rules.iter().all(|enforcer| enforcer.flight.is_empty() && enforcer.table.keys() == 0));
+        assert_eq!(world.limiter.held(), 0);
+        for rule in world.limiter.rules() {
+            assert!(rule.in_flight.is_empty());
+            assert_eq!(rule.table.keys(), 0);
+        }
     }
-    assert!(waits_tried > 100);
+    let Coverage {
+        retry_after_tried,
+        passed_after_waiting,
+        gave_up_waiting,
+        spent_in_a_tier,
+        runs_under_one_limit,
+        runs_across_a_change,
+    } = coverage;
+    for count in [
+        retry_after_tried,
+        passed_after_waiting,
+        gave_up_waiting,
+        spent_in_a_tier,
+        runs_under_one_limit,
+        runs_across_a_change,
+    ] {
+        assert!(count > 100, "{coverage:?}");
+    }
 }

@@ -1,5 +1,5 @@
--- Rules on one request's charges at one instant, and applies all or none.
--- It is the twin of judge.rs and the meters, and layout.rs writes its argument.
+-- Checks one request's charges at one instant, and applies all or none.
+-- It is the twin of record.rs and the meters, and layout.rs writes its argument.
 --
 -- A stored value is a row of big-endian doubles: banned_until, time, mark, unit, step, gain, and
 -- for a window its (last time, cost) pairs. A bucket's mark is its level at that time, which keeps
@@ -13,11 +13,9 @@ local MAX_ENTRIES, SLICES, MAX_LEVEL = 64, 60, 2 ^ 52
 local TRIP = 1000000
 local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
 
-local operation, may_pass, may_hold, age, now, position = struct.unpack('>ddddd', ARGV[1])
-if now == 0 then
-  local time = redis.call('TIME')
-  now = time[1] * 1000000 + time[2]
-end
+local operation, may_pass, may_hold, age, position = struct.unpack('>dddd', ARGV[1])
+local clock = redis.call('TIME')
+local now = clock[1] * 1000000 + clock[2]
 
 ---@class Charge
 ---@field size number
@@ -118,9 +116,9 @@ local function refund(c)
 end
 
 ---@param c Charge
----@return number standing
+---@return number status
 ---@return number wait
-local function judge(c)
+local function check(c)
   local wait = wait_for(c, c.cost)
   if c.banned_until > now then return BANNED, max(wait, c.banned_until - now) end
   if wait == 0 then
@@ -146,24 +144,24 @@ local function save(c, key)
   redis.call('SET', key, value, 'PX', string.format('%.0f', ceil(life / 1000) + 1000))
 end
 
-local charges, standings, waits, passes = {}, {}, {}, may_pass == 1
+local charges, statuses, waits, passes = {}, {}, {}, may_pass == 1
 for index, key in ipairs(KEYS) do
   local c = { banned_until = 0, mark = 0, log = {}, changed = false }
   c.size, c.unit, c.step, c.gain, c.ceiling, c.cost, c.mode, c.amount, c.ban_for, c.dry_run, position =
     struct.unpack('>dddddddddd', ARGV[1], position)
   local stored = redis.call('GET', key)
   if stored then restore(c, stored) end
-  local standing, wait = judge(c)
-  passes = passes and (c.dry_run == 1 or standing == PASS or (standing == HELD and may_hold == 1))
-  charges[index], standings[index], waits[index] = c, standing, wait
+  local status, wait = check(c)
+  passes = passes and (c.dry_run == 1 or status == PASS or (status == HELD and may_hold == 1))
+  charges[index], statuses[index], waits[index] = c, status, wait
 end
 
 local reply = struct.pack('>d', now)
 for index, c in ipairs(charges) do
-  local standing, wait = standings[index], waits[index]
-  if operation == DECIDE and standing == EXHAUSTED and c.ban_for > 0 then
+  local status, wait = statuses[index], waits[index]
+  if operation == DECIDE and status == EXHAUSTED and c.ban_for > 0 then
     c.banned_until, c.changed = now + wait, true
-  elseif operation == DECIDE and passes and c.mode == TAKE and standing <= HELD then
+  elseif operation == DECIDE and passes and c.mode == TAKE and status <= HELD then
     take(c, c.cost)
   elseif operation == SETTLE and c.unit > 0 then
     c.mark, c.changed = max(c.mark, min(c.mark + c.cost * c.unit, c.ceiling)), true
@@ -174,6 +172,6 @@ for index, c in ipairs(charges) do
   end
   -- Only a request may restate a key in new numbers: a reader may not know the key's tier.
   if c.changed and operation <= REFUND then save(c, KEYS[index]) end
-  reply = reply .. struct.pack('>ddddd', standing, wait, c.banned_until, c.mark, #c.log / 2) .. pack(c.log)
+  reply = reply .. struct.pack('>ddddd', status, wait, c.banned_until, c.mark, #c.log / 2) .. pack(c.log)
 end
 return reply

@@ -16,7 +16,7 @@ use std::{
 pub use self::{app::*, certificates::*, process::*, proxy::*, redis::*, relay::*, wire::*};
 
 /// Longer than anything should take on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn pause(milliseconds: u64) {
     thread::sleep(Duration::from_millis(milliseconds));
@@ -27,7 +27,7 @@ pub fn pause(milliseconds: u64) {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let started = Instant::now();
     while !holds() {
-        assert!(started.elapsed() < PATIENCE, "this never happened: {what}");
+        assert!(started.elapsed() < TIMEOUT, "this never happened: {what}");
         pause(20);
     }
 }

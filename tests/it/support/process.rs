@@ -120,16 +120,6 @@ impl Process {
         )
     }
 
-    /// The nanoseconds that its threads have run for.
-    pub fn cpu_time(&self) -> u64 {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten();
-        threads
-            .filter_map(|thread| {
-                fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
-            })
-            .sum()
-    }
-
     pub fn descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count()
     }

@@ -1,0 +1,136 @@
+//! `limit` and `app_time`, and the settings of a rule that go with them.
+
+use std::ops::RangeInclusive;
+
+use super::{
+    budget::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging},
+    matcher::header_name,
+    node::{Node, Section},
+    shape::{MAX_NUMBER, Shape},
+    tier,
+};
+use crate::{
+    algorithm::{Bucket, MINUTE, Meter, Rate, Span, parse_span},
+    request::{KeySpec, PathPattern},
+};
+
+pub(super) fn read_limit(table: &Section<'_>, limit: Node<'_>, key: &KeySpec) -> Option<Budget> {
+    let rate = limit.parse::<Rate>();
+    let (path_costs, cost) = table.read("cost", costs).unwrap_or((Vec::new(), 1));
+    let statuses = table.read("count_status", |node| node.each(|item| item.with(status_range))).unwrap_or_default();
+    let header = table.read("cost_header", |node| node.with(header_name));
+    let settles = table.has("count_status") || table.has("cost_header");
+    let named =
+        table.read("algorithm", |node| node.choice(&Algorithm::ALL.map(|algorithm| (algorithm.name(), algorithm))));
+    let shape = Shape {
+        algorithm: named.unwrap_or_else(|| default_algorithm(table, rate)),
+        quantum: table.read("quantum", |node| node.integer(1..=MAX_NUMBER)).unwrap_or(1),
+        max_wait: table.read("max_wait", |node| node.span()),
+        queue: table.read("queue", |node| node.integer(0..=1_000_000)),
+        settles,
+        highest_cost: path_costs.iter().map(|&(_, cost)| cost).fold(cost, u64::max),
+    };
+    forbid_misfits(table, &shape);
+    let ban_for = ban_for(table, key);
+    let quota_headers = table.read("quota_headers", |node| node.choice(&[("x-ratelimit", true), ("none", false)]));
+    let tiers = table.get("tier").map(|tiers| tier::read_all(tiers, &shape, key)).unwrap_or_default();
+    Some(Budget {
+        algorithm: shape.algorithm,
+        algorithm_is_named: named.is_some(),
+        allowance: shape.allowance(table, limit, rate?)?,
+        tiers,
+        path_costs,
+        cost,
+        charging: if settles { Charging::OnAnswer { statuses, header } } else { Charging::OnArrival },
+        ban_for,
+        quota_headers: quota_headers.unwrap_or(false),
+    })
+}
+
+pub(super) fn read_app_time(table: &Section<'_>, node: Node<'_>, key: &KeySpec) -> Option<Budget> {
+    let rate = node.with(|text| {
+        let (time, period) = Rate::split(text).map_err(|_| "`app_time` is TIME/PERIOD, such as \"10s/min\"")?;
+        Rate::new(parse_span(time)?.div_ceil(APP_TIME_TOKEN).into(), period.as_micros().into())
+    })?;
+    Some(Budget {
+        algorithm: Algorithm::TokenBucket,
+        algorithm_is_named: false,
+        allowance: Allowance {
+            rate,
+            meter: Meter::Bucket(node.check(Bucket::new(rate, rate.count, 1))?),
+            max_wait: Span::ZERO,
+        },
+        tiers: Vec::new(),
+        path_costs: Vec::new(),
+        cost: 0,
+        charging: Charging::AppTime,
+        ban_for: ban_for(table, key),
+        quota_headers: false,
+    })
+}
+
+/// A period over a minute is a quota, which a full bucket would pass twice in the first period.
+fn default_algorithm(table: &Section<'_>, rate: Option<Rate>) -> Algorithm {
+    let tiers = table.get("tier").map(|tiers| tiers.entries()).unwrap_or_default();
+    let bucket_setting = ["burst", "quantum", "queue", "cost_header"].iter().any(|name| table.has(name))
+        || (table.has("max_wait") && !table.has("count_status"))
+        || tiers.iter().any(|tier| tier.child("burst").is_some());
+    let tier_rates = tiers.iter().filter_map(|tier| tier.child("limit")?.text()?.parse::<Rate>().ok());
+    let is_quota = tier_rates.chain(rate).any(|rate| rate.period > MINUTE);
+    if is_quota && !bucket_setting { Algorithm::SlidingWindow } else { Algorithm::TokenBucket }
+}
+
+fn forbid_misfits(table: &Section<'_>, shape: &Shape) {
+    if table.has("max_wait") {
+        table.forbid(&["queue"], "it says the same as `max_wait`; keep one of them");
+    } else if shape.settles {
+        table.forbid(
+            &["queue"],
+            "a rule that charges by the answer holds no turns; `max_wait` bounds its wait for other answers",
+        );
+    }
+    if shape.algorithm != Algorithm::TokenBucket {
+        table.forbid(&["cost_header"], "it needs a token bucket, which can go into debt");
+    }
+    match shape.algorithm {
+        Algorithm::LeakyBucket => {
+            table.forbid(&["count_status"], "a leaky bucket grants turns before any answer is known")
+        }
+        Algorithm::FixedWindow | Algorithm::SlidingWindow if !shape.settles => {
+            table.forbid(
+                &["max_wait", "queue"],
+                "a window does not hold requests; choose a token-bucket or leaky-bucket",
+            );
+        }
+        _ => {}
+    }
+}
+
+fn ban_for(table: &Section<'_>, key: &KeySpec) -> Option<Span> {
+    if !key.tells_clients_apart() {
+        table.forbid(&["ban_for"], "clients share this key, so one of them could have all the others banned");
+    }
+    table.read("ban_for", |node| node.positive_span())
+}
+
+fn costs(node: Node<'_>) -> Option<(Vec<(PathPattern, u64)>, u64)> {
+    if !node.is_table() {
+        return Some((Vec::new(), node.integer(1..=MAX_NUMBER)?));
+    }
+    let entry =
+        |entry: Node<'_>| Some((entry.check(entry.name.parse::<PathPattern>())?, entry.integer(0..=MAX_NUMBER)?));
+    let mut costs: Vec<_> = node.entries().into_iter().filter_map(entry).collect();
+    costs.sort_by_key(|(pattern, cost)| std::cmp::Reverse((pattern.specificity(), *cost)));
+    Some((costs, 1))
+}
+
+fn status_range(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+    let range = match text.to_ascii_lowercase().strip_suffix("xx") {
+        Some(class) => class.parse::<u8>().map(|class| u16::from(class) * 100..=u16::from(class) * 100 + 99),
+        None => text.parse().map(|status| status..=status),
+    };
+    range
+        .ok()
+        .filter(|range| (100..600).contains(range.start()))
+        .ok_or("a status is a number such as 401, or a class such as \"4xx\"")
+}

@@ -1,0 +1,63 @@
+//! A proxy's whole file.
+
+use super::{
+    ConfigError, Origin, Policy, client, read_policy,
+    route::{self, Route},
+    serving::{self, Listen, Log, Ports, Timeouts},
+    source::{Source, Stamps},
+    tls::{self, Tls},
+};
+use crate::request::Router;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub policy: Policy,
+    pub routes: Vec<Route>,
+    pub ports: Ports,
+    pub tls: Option<Tls>,
+    pub threads: Option<usize>,
+    pub max_connections: usize,
+    pub max_connections_per_ip: usize,
+    pub proxy_protocol: bool,
+    pub timeouts: Timeouts,
+    pub log: Log,
+}
+
+impl Origin {
+    /// Reads a proxy's configuration. A `listen` that is not empty overrides the file's.
+    pub fn load(&self, listen: &[Listen]) -> Result<Config, ConfigError> {
+        self.load_stamped(listen).0
+    }
+
+    /// As [`Self::load`], with the files that were read or looked for, whether or not it succeeded.
+    pub fn load_stamped(&self, listen: &[Listen]) -> (Result<Config, ConfigError>, Stamps) {
+        Source::read(self, |file| {
+            let ports = serving::ports(file, listen);
+            let tls = file.read("tls", tls::read);
+            let own: Vec<Listen> = ports.listen.iter().chain(tls.iter().flat_map(|tls| &tls.listen)).copied().collect();
+            let routes = route::read_all(file, &own);
+            let (client, proxy_protocol) = client::read(file);
+            let router = Router::new(routes.iter().map(|route| route.selector.clone()).collect());
+            Config {
+                policy: Policy { router, ..read_policy(file, client, &route::names(file)) },
+                routes,
+                ports,
+                tls,
+                threads: file.read("threads", |node| node.integer(1..=1024)),
+                max_connections: file.read("max_connections", |node| node.integer(1..=10_000_000)).unwrap_or(10_000),
+                max_connections_per_ip: file
+                    .read("max_connections_per_ip", |node| node.integer(1..=10_000_000))
+                    .unwrap_or(256),
+                proxy_protocol,
+                timeouts: file.read("timeouts", serving::timeouts).unwrap_or_default(),
+                log: file.read("log", serving::log).unwrap_or_default(),
+            }
+        })
+    }
+
+    /// Reads only the ports, and overlooks mistakes: a proxy goes on running beside a bad file, and
+    /// commands must still find it.
+    pub fn load_ports(&self, listen: &[Listen]) -> Result<Ports, ConfigError> {
+        Source::skim(self, |file| serving::ports(file, listen))
+    }
+}

@@ -1,0 +1,283 @@
+//! Deciding all of a request's claims together, at a given time. Nothing here sleeps.
+
+use std::{cmp::Reverse, sync::Arc};
+
+use smallvec::SmallVec;
+
+use super::{
+    claim::{Claim, NoClaim},
+    decision::Decision,
+    hold_limits::HoldSlot,
+    in_flight::WaitQueue,
+    outcome::Outcome,
+    quota::Quota,
+    rejection::{Reason, Rejection},
+    response::RETRY_HINT,
+    rule::ActiveRule,
+    ruleset::Limiter,
+    ticket::Ticket,
+};
+use crate::{
+    algorithm::{Span, Timestamp},
+    request::Facts,
+    store::{Charge, CheckStatus, Terms},
+};
+
+/// One request before the rules: its claims, and what was last decided about them.
+pub struct Admission<'a, 'f> {
+    limiter: &'a Limiter,
+    facts: &'a Facts<'f>,
+    claims: SmallVec<[Claim<'a>; 2]>,
+    /// The time of the last decision.
+    now: Timestamp,
+    /// What stopped the request at that time, if anything did.
+    obstacle: Option<Obstacle>,
+}
+
+pub enum Verdict<'a> {
+    /// The request may be sent at [`Ticket::turn`].
+    Pass(Ticket),
+    /// It is blocked by other requests in flight, and is to be decided again.
+    Wait(Box<Waiter>),
+    Reject(Rejection<'a>),
+}
+
+/// Which of a request's decisions this is.
+pub enum Attempt {
+    First,
+    Retry(Box<Waiter>),
+    /// The first and the last: a request that would have to wait for others is rejected.
+    Only,
+}
+
+/// A blocked request. It is decided again when it is first in its queue and something has changed,
+/// and at its deadline, when it is rejected if it is still blocked.
+pub struct Waiter {
+    pub queue: Arc<WaitQueue>,
+    pub deadline: Timestamp,
+    arrived: Timestamp,
+    /// The indices of the rules that blocked it at first. They count it as held.
+    blocked_by: Vec<usize>,
+    slot: HoldSlot,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Obstacle {
+    /// The index of the claim whose rule stops the request.
+    Claim(usize),
+    /// What is left of an operator's ban.
+    Ban(Span),
+    Unavailable,
+}
+
+impl Limiter {
+    /// The admission of a request, in which `claim` makes its claim on each rule.
+    pub fn admission<'a, 'f>(
+        &'a self,
+        facts: &'a Facts<'f>,
+        mut claim: impl FnMut(&'a Arc<ActiveRule>) -> Result<Claim<'a>, NoClaim>,
+    ) -> Result<Admission<'a, 'f>, Rejection<'a>> {
+        let mut claims = SmallVec::new();
+        for rule in self.rules() {
+            match claim(rule) {
+                Ok(claim) => claims.push(claim),
+                Err(NoClaim::BadKey(error)) if !rule.config.dry_run => {
+                    return Err(Rejection::new(Reason::BadKey(rule, error.into()), facts, &self.refusal));
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(Admission { limiter: self, facts, claims, now: Timestamp::EPOCH, obstacle: None })
+    }
+}
+
+impl<'a> Admission<'a, '_> {
+    /// Decides at `now`, charging every claim or none. It waits for nothing but Redis.
+    pub async fn decide(&mut self, now: Timestamp, attempt: Attempt) -> Verdict<'a> {
+        let state = &self.limiter.state;
+        self.now = now;
+        let ban = self.facts.client.and_then(|client| state.store.ban_on(client.address, now));
+        for claim in &mut self.claims {
+            claim.take_permit(now);
+        }
+        // The slot is taken before the store is asked, because a request that finds none must not be charged.
+        let mut slot = None;
+        if self.enforced().any(Claim::can_be_held) {
+            slot = state.hold_limits.try_take(self.facts.client);
+        }
+        let terms = self.terms(ban.is_some(), slot.is_some());
+
+        let charges: SmallVec<[Charge<'_>; 2]> = self.claims.iter().filter_map(Claim::charge).collect();
+        let store_failed = match state.store.decide(&charges, terms, now).await {
+            Ok(results) => {
+                for (claim, &result) in self.claims.iter_mut().filter(|claim| claim.has_charge()).zip(&results) {
+                    claim.set_result(result, now);
+                }
+                false
+            }
+            Err(_) => true,
+        };
+
+        self.obstacle = self.find_obstacle(terms, ban, store_failed);
+        match self.obstacle {
+            None => Verdict::Pass(self.pass(slot, &attempt)),
+            Some(obstacle) => {
+                drop(slot);
+                self.stop(obstacle, attempt)
+            }
+        }
+    }
+
+    /// Rejects a request that was waiting, because Penstock is shutting down.
+    pub(super) fn abort(&mut self) -> Rejection<'a> {
+        self.obstacle = Some(Obstacle::Unavailable);
+        self.reject(Obstacle::Unavailable)
+    }
+
+    /// A summary of the last decision.
+    pub fn decision(&self) -> Decision<'_, 'a> {
+        let first_with = |outcome| {
+            let claim = self.claims.iter().find(|claim| claim.outcome == Some(outcome))?;
+            Some((outcome, Some(claim.rule.name())))
+        };
+        let (outcome, rule) = match self.obstacle {
+            None => first_with(Outcome::WouldRefuse)
+                .or_else(|| first_with(Outcome::Held))
+                .unwrap_or((Outcome::Allowed, None)),
+            Some(Obstacle::Claim(index)) => (Outcome::Refused, Some(self.claims[index].rule.name())),
+            Some(Obstacle::Ban(_)) => (Outcome::Banned, None),
+            Some(Obstacle::Unavailable) => (Outcome::Unavailable, None),
+        };
+        Decision { time: self.now, outcome, rule, claims: &self.claims }
+    }
+
+    pub(super) fn decided_at(&self) -> Timestamp {
+        self.now
+    }
+
+    /// The claims on rules that are not in a dry run.
+    fn enforced(&self) -> impl Iterator<Item = &Claim<'a>> {
+        self.claims.iter().filter(|claim| claim.is_enforced())
+    }
+
+    fn is_denied(&self) -> bool {
+        self.enforced().any(|claim| claim.result.status == CheckStatus::Denied)
+    }
+
+    /// What is known before the store is asked.
+    fn terms(&self, is_banned: bool, may_hold: bool) -> Terms {
+        let is_stopped = |claim: &Claim<'_>| {
+            claim.result.status != CheckStatus::Pass || (claim.vacant_turn().is_some() && !may_hold)
+        };
+        Terms { may_pass: !is_banned && !self.enforced().any(is_stopped), may_hold }
+    }
+
+    fn find_obstacle(&self, terms: Terms, ban: Option<Span>, store_failed: bool) -> Option<Obstacle> {
+        // A ban's answer says when to come back, which would be untrue of a request that is denied.
+        if let Some(span) = ban
+            && !self.is_denied()
+        {
+            return Some(Obstacle::Ban(span));
+        }
+        // A denial comes first, then the longest refusal, then the block that is given up soonest.
+        let severity = |claim: &Claim<'_>| {
+            let status = claim.result.status;
+            (status == CheckStatus::Denied, status != CheckStatus::Blocked, claim.delay, Reverse(claim.max_wait()))
+        };
+        let claims = self.claims.iter().enumerate();
+        let stopped = claims.filter(|(_, claim)| claim.is_enforced() && !terms.admits(claim.result.status));
+        if let Some((index, _)) = stopped.max_by_key(|(_, claim)| severity(claim)) {
+            return Some(Obstacle::Claim(index));
+        }
+        if store_failed && self.enforced().any(Claim::has_charge) {
+            return Some(Obstacle::Unavailable);
+        }
+        None
+    }
+
+    /// Moves the claims' permits into a ticket.
+    fn pass(&mut self, slot: Option<HoldSlot>, attempt: &Attempt) -> Ticket {
+        let now = self.now;
+        let hold = self.enforced().map(|claim| claim.delay).max().unwrap_or_default();
+        let blocked_by = match attempt {
+            Attempt::Retry(waiter) => &waiter.blocked_by[..],
+            Attempt::First | Attempt::Only => &[],
+        };
+        let mut permits = Vec::new();
+        for claim in &mut self.claims {
+            claim.outcome = Some(match claim.result.status {
+                CheckStatus::Pass if !blocked_by.contains(&claim.rule.index) => Outcome::Allowed,
+                CheckStatus::Pass | CheckStatus::Held | CheckStatus::Blocked => Outcome::Held,
+                CheckStatus::Exhausted | CheckStatus::Banned | CheckStatus::Denied => Outcome::WouldRefuse,
+            });
+            if let Some(permit) = claim.grant(!hold.is_zero(), now) {
+                permits.push(permit);
+            }
+        }
+        Ticket::new(permits, now + hold, if hold.is_zero() { None } else { slot })
+    }
+
+    /// Gives back the claims' permits, and has the request wait if it can.
+    fn stop(&mut self, obstacle: Obstacle, attempt: Attempt) -> Verdict<'a> {
+        let mut waiter = None;
+        if let Obstacle::Claim(index) = obstacle
+            && self.claims[index].result.status == CheckStatus::Blocked
+        {
+            waiter = self.waiter(&self.claims[index], attempt);
+        }
+        for claim in &mut self.claims {
+            claim.give_back(self.now);
+        }
+        match waiter {
+            Some(waiter) => Verdict::Wait(waiter),
+            None => Verdict::Reject(self.reject(obstacle)),
+        }
+    }
+
+    /// `None` if the request's time is up, or there is no room to hold it.
+    fn waiter(&self, blocked: &Claim<'_>, attempt: Attempt) -> Option<Box<Waiter>> {
+        let (arrived, blocked_by, slot) = match attempt {
+            Attempt::Only => return None,
+            Attempt::Retry(waiter) => (waiter.arrived, waiter.blocked_by, waiter.slot),
+            Attempt::First => {
+                let blocked = self.claims.iter().filter(|claim| claim.result.status == CheckStatus::Blocked);
+                let slot = self.limiter.state.hold_limits.try_take(self.facts.client)?;
+                (self.now, blocked.map(|claim| claim.rule.index).collect(), slot)
+            }
+        };
+        let deadline = arrived + blocked.max_wait();
+        if self.now >= deadline {
+            return None;
+        }
+        let queue = blocked.rule.in_flight.queue(blocked.key);
+        Some(Box::new(Waiter { queue, deadline, arrived, blocked_by, slot }))
+    }
+
+    fn reject(&mut self, obstacle: Obstacle) -> Rejection<'a> {
+        for (index, claim) in self.claims.iter_mut().enumerate() {
+            let refuses = claim.result.status.is_refusal();
+            claim.outcome = match obstacle {
+                _ if refuses && !claim.is_enforced() => Some(Outcome::WouldRefuse),
+                Obstacle::Claim(cause) if refuses || index == cause => Some(Outcome::Refused),
+                _ => None,
+            };
+        }
+        let (reason, at_least) = match obstacle {
+            Obstacle::Claim(index) => {
+                let claim = &self.claims[index];
+                let is_blocked = claim.result.status == CheckStatus::Blocked;
+                (Reason::Rule(claim.rule), if is_blocked { RETRY_HINT } else { Span::ZERO })
+            }
+            Obstacle::Ban(span) => (Reason::Ban, span),
+            Obstacle::Unavailable => return Rejection::new(Reason::Unavailable, self.facts, &self.limiter.refusal),
+        };
+        let mut rejection = Rejection::new(reason, self.facts, &self.limiter.refusal);
+        if !self.is_denied() {
+            let waits = self.enforced().map(|claim| claim.result.wait.max(claim.delay));
+            rejection.wait = Some(waits.fold(at_least, Span::max));
+        }
+        rejection.quota =
+            Quota::tightest(self.claims.iter().map(|claim| (&**claim.rule, claim.key, claim.tier)), self.now);
+        rejection
+    }
+}

@@ -1,0 +1,109 @@
+//! A rule in force, with its state.
+
+use std::sync::Arc;
+
+use super::{in_flight::InFlight, state::LimiterState, stats::RuleStats};
+use crate::{
+    algorithm::{Span, Timestamp},
+    config::{Charging, Kind, Rule},
+    request::Key,
+    store::{Balance, StoreError, Table, TableHandle},
+};
+
+pub struct ActiveRule {
+    pub config: Rule,
+    /// Its position among the file's rules.
+    pub index: usize,
+    pub table: Arc<Table>,
+    pub stats: Arc<RuleStats>,
+    pub(super) in_flight: Arc<InFlight>,
+    pub(super) state: Arc<LimiterState>,
+    /// For the rule's own numbers. `None` if it has no budget.
+    own_handle: Option<TableHandle>,
+    /// For each tier's numbers. `None` is unlimited.
+    tier_handles: Vec<Option<TableHandle>>,
+}
+
+impl ActiveRule {
+    /// `previous` is the rule that had this name before a reload. Its state carries over if it
+    /// still means the same.
+    pub(super) fn new(
+        config: Rule,
+        index: usize,
+        max_keys: usize,
+        previous: Option<&Self>,
+        state: Arc<LimiterState>,
+    ) -> Self {
+        let state_id = state_id(&config);
+        let (table, in_flight) = match previous {
+            Some(previous) if previous.table.state_id == state_id => {
+                (previous.table.clone(), previous.in_flight.clone())
+            }
+            _ => (Arc::new(Table::new(&config.name, &state_id, max_keys)), Arc::default()),
+        };
+        table.reconfigure(max_keys);
+        let mut own_handle = None;
+        let mut tier_handles = Vec::new();
+        if let Some(budget) = config.budget() {
+            own_handle = Some(TableHandle::new(&table, "", budget.allowance.meter));
+            for tier in &budget.tiers {
+                tier_handles
+                    .push(tier.allowance.map(|allowance| TableHandle::new(&table, &tier.name, allowance.meter)));
+            }
+        }
+        let stats = previous.map(|previous| previous.stats.clone()).unwrap_or_default();
+        Self { config, index, table, stats, in_flight, state, own_handle, tier_handles }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.config.name
+    }
+
+    /// The table with a tier's numbers, or the rule's own. `None` if there are none to keep to.
+    pub(super) fn handle(&self, tier: Option<usize>) -> Option<&TableHandle> {
+        match tier {
+            Some(tier) => self.tier_handles[tier].as_ref(),
+            None => self.own_handle.as_ref(),
+        }
+    }
+
+    /// What this node last knew of a key's budget. `None` if it has none, or no bound on it.
+    pub fn balance(&self, key: Key, tier: Option<usize>, now: Timestamp) -> Option<Balance> {
+        Some(self.state.store.balance(self.handle(tier)?, key, now))
+    }
+
+    /// What a key has left of its budget or its places. `None` if the rule sets it no bound.
+    pub async fn inspect(&self, key: Key, tier: Option<usize>, now: Timestamp) -> Result<Option<Balance>, StoreError> {
+        if let Kind::Places { count, .. } = self.config.kind {
+            let remaining = count.saturating_sub(self.in_flight.amount(key));
+            return Ok(Some(Balance { size: count, remaining, next: Span::ZERO, reset: Span::ZERO, banned: None }));
+        }
+        let Some(handle) = self.handle(tier) else { return Ok(None) };
+        self.state.store.inspect(handle, key, now).await.map(Some)
+    }
+
+    /// Forgets a key's counts and ban. True if there was anything to forget.
+    pub async fn reset(&self, key: Key) -> Result<bool, StoreError> {
+        self.in_flight.forget_turns(key);
+        self.stats.forget(key);
+        self.state.store.reset(&self.table, key).await
+    }
+}
+
+/// What a rule's stored counts mean. They are found by this text, so its spelling must never change.
+fn state_id(rule: &Rule) -> String {
+    let kind = match &rule.kind {
+        Kind::Budget(budget) if budget.charging == Charging::AppTime => "app-time",
+        // The default depends on the period, and a change of numbers must not start afresh.
+        Kind::Budget(budget) if !budget.algorithm_is_named => "default",
+        Kind::Budget(budget) => budget.algorithm.name(),
+        Kind::Places { .. } => "concurrency",
+        Kind::Deny => "deny",
+    };
+    let mut id = format!("{kind} {}", rule.key.id());
+    // Bans that a dry run handed out must not come into force with the rule.
+    if rule.dry_run && rule.budget().is_some_and(|budget| budget.ban_for.is_some()) {
+        id.push_str(" dry-run");
+    }
+    id
+}

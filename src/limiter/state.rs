@@ -1,0 +1,27 @@
+//! What all rules share, and what outlives every reload.
+
+use super::{hold_limits::HoldLimits, shutdown::Shutdown};
+use crate::{
+    log::Throttle,
+    store::{Clock, Store},
+};
+
+pub struct LimiterState {
+    pub store: Store,
+    pub clock: Clock,
+    pub hold_limits: HoldLimits,
+    pub shutdown: Shutdown,
+    pub refusal_lines: Throttle<20>,
+}
+
+impl LimiterState {
+    pub fn new(store: Store, clock: Clock) -> Self {
+        Self {
+            store,
+            clock,
+            hold_limits: HoldLimits::default(),
+            shutdown: Shutdown::new(clock),
+            refusal_lines: Throttle::default(),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Collecting a request's log line as its exchange goes on.
+
+use std::{cell::RefCell, rc::Rc};
+
+use http::{HeaderName, StatusCode, header, request::Parts};
+
+use super::{
+    line::{AccessLine, Forwarding},
+    log::AccessLog,
+};
+use crate::{
+    algorithm::Timestamp,
+    limiter::{Claim, Decision, Outcome, Reply},
+    log::{CLIENT_LEFT, LoggedClaim},
+    request::{Client, method_overrides},
+    store::Clock,
+};
+
+/// A request's entry in the access log, written when the last clone is dropped. The default is for
+/// a proxy with no access log, and notes nothing.
+#[derive(Clone, Default)]
+pub struct AccessEntry(Option<Rc<RefCell<OpenEntry>>>);
+
+struct OpenEntry {
+    log: Rc<AccessLog>,
+    clock: Clock,
+    line: AccessLine,
+    /// The index of each claim whose rule has a `cost_header`, and that header.
+    cost_headers: Vec<(usize, HeaderName)>,
+}
+
+impl AccessEntry {
+    pub fn begin(log: Rc<AccessLog>, clock: Clock, head: &Parts, client: Client) -> Self {
+        let arrived = clock.now();
+        let line = AccessLine {
+            arrived,
+            decided: arrived,
+            client: client.address,
+            method: head.method.clone(),
+            uri: head.uri.clone(),
+            version: head.version,
+            host: head.headers.get(header::HOST).cloned(),
+            referer: head.headers.get(header::REFERER).cloned(),
+            user_agent: head.headers.get(header::USER_AGENT).cloned(),
+            outcome: Outcome::Undecided,
+            rule: None,
+            forwarding: None,
+            status: CLIENT_LEFT,
+            bytes: 0,
+            method_override: if log.is_json { method_overrides(&head.headers).next().cloned() } else { None },
+            route: None,
+            claims: Vec::new(),
+        };
+        Self(Some(Rc::new(RefCell::new(OpenEntry { log, clock, line, cost_headers: Vec::new() }))))
+    }
+
+    pub fn on_decision(&self, route: &str, decision: &Decision<'_, '_>) {
+        let Some(entry) = &self.0 else { return };
+        let OpenEntry { log, line, cost_headers, .. } = &mut *entry.borrow_mut();
+        line.decided = decision.time;
+        line.outcome = decision.outcome;
+        line.rule = decision.rule.map(String::from);
+        if log.is_json {
+            line.route = Some(route.into());
+            for (index, claim) in decision.claims.iter().enumerate() {
+                line.claims.push(logged_claim(claim));
+                if let Some(name) = claim.rule.config.cost_header() {
+                    cost_headers.push((index, name.clone()));
+                }
+            }
+        }
+    }
+
+    pub fn on_reply(&self, reply: Reply<'_>, sent: Timestamp, replied: Timestamp) {
+        let Some(entry) = &self.0 else { return };
+        let OpenEntry { line, cost_headers, .. } = &mut *entry.borrow_mut();
+        match reply {
+            Reply::Unsent => {}
+            Reply::Unanswered => line.forwarding = Some(Forwarding { sent, replied, unanswered: true }),
+            Reply::Answered(status, headers) => {
+                line.forwarding = Some(Forwarding { sent, replied, unanswered: false });
+                line.status = status.as_u16();
+                for (index, name) in cost_headers {
+                    let stated = headers.get(&*name).and_then(|value| value.to_str().ok());
+                    line.claims[*index].stated = stated.map(String::from);
+                }
+            }
+        }
+    }
+
+    /// The client is being sent a response with this status.
+    pub fn on_response(&self, status: StatusCode) {
+        if let Some(entry) = &self.0 {
+            entry.borrow_mut().line.status = status.as_u16();
+        }
+    }
+
+    pub fn set_body_bytes(&self, bytes: u64) {
+        if let Some(entry) = &self.0 {
+            entry.borrow_mut().line.bytes = bytes;
+        }
+    }
+}
+
+fn logged_claim(claim: &Claim<'_>) -> LoggedClaim {
+    LoggedClaim {
+        rule: claim.rule.name().into(),
+        by: claim.rule.config.key.to_string(),
+        key: claim.key.to_string(),
+        cost: claim.cost,
+        tier: claim.tier_name().map(String::from),
+        stated: None,
+    }
+}
+
+impl Drop for OpenEntry {
+    fn drop(&mut self) {
+        self.line.write_to(&self.log, self.clock.now());
+    }
+}

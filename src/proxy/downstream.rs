@@ -1,0 +1,25 @@
+//! The side that faces clients: accepting, TLS, HTTP/1 and HTTP/2, and the bounds on connections.
+//!
+//! It gives each request to a [`Handler`], and knows nothing of what that does with it.
+
+mod accept;
+mod connection;
+mod handshake;
+mod head;
+mod http1;
+mod http2;
+mod limits;
+mod listener;
+mod socket;
+mod state;
+#[cfg(test)]
+mod tests;
+mod timer;
+mod tracked_body;
+
+pub use accept::accept;
+pub use connection::{Connection, Handler, Tunnel};
+pub use head::{https_redirect, normalise};
+pub use limits::ConnectionLimits;
+pub use listener::Listener;
+pub use tracked_body::TrackedBody;

@@ -1,0 +1,57 @@
+//! Listening sockets, which all threads share.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+};
+
+use socket2::{Domain, Socket, Type};
+
+use crate::{config::Listen, proxy::transport::set_tcp_options};
+
+const BACKLOG: i32 = 4096;
+
+pub struct Listener {
+    pub socket: TcpListener,
+    pub address: SocketAddr,
+    pub secure: bool,
+}
+
+impl Listener {
+    /// Binds one of `all`. SO_REUSEPORT stays off: with it, a second instance would silently take
+    /// half the traffic and double every limit.
+    pub fn bind(listen: Listen, all: &[Listen], secure: bool) -> io::Result<Self> {
+        let v4_is_listed =
+            all.iter().any(|other| other.port == listen.port && other.address.is_some_and(|address| address.is_ipv4()));
+        let bind = |address: IpAddr| listen_on(SocketAddr::new(address, listen.port), v4_is_listed);
+        let bound = match listen.address {
+            Some(address) => bind(address),
+            None => match bind(Ipv6Addr::UNSPECIFIED.into()) {
+                // The host may have no IPv6.
+                Err(error) if error.kind() != io::ErrorKind::AddrInUse => bind(Ipv4Addr::UNSPECIFIED.into()),
+                bound => bound,
+            },
+        };
+        let socket =
+            bound.map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {listen}: {error}")))?;
+        Ok(Self { address: socket.local_addr()?, socket, secure })
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { socket: self.socket.try_clone()?, ..*self })
+    }
+}
+
+fn listen_on(address: SocketAddr, only_v6: bool) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(only_v6)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    // Accepted sockets inherit these, which saves the calls for each.
+    set_tcp_options((&socket).into())?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
+}

@@ -1,0 +1,388 @@
+//! Connections over pipes in memory, on a clock that is paused. No test here sleeps, and each can
+//! say how late a timeout may be as well as how early.
+
+use std::{
+    cell::Cell,
+    convert::Infallible,
+    io,
+    pin::Pin,
+    rc::Rc,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body::{Body, Frame};
+use http_body_util::{BodyExt, Either, Full};
+use hyper::body::Incoming;
+use rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex},
+    net::TcpStream,
+    runtime::{Builder, LocalOptions},
+    task::{JoinHandle, spawn_local},
+    time::{Instant, sleep, timeout},
+};
+use tokio_rustls::TlsConnector;
+
+use super::{
+    Connection, ConnectionLimits, Handler, TrackedBody,
+    accept::{ERROR_PAUSE, accept_from, serve},
+    handshake::{Opened, Peer, accept_tls},
+    timer::CHECK_EVERY,
+};
+use crate::{
+    config::{Config, Origin},
+    proxy::transport::Io,
+};
+
+// They differ, so that no test passes on another's timeout.
+const HEADER: Duration = Duration::from_secs(10);
+const STALL: Duration = Duration::from_secs(60);
+const IDLE: Duration = Duration::from_secs(75);
+
+const GET: &str = "GET / HTTP/1.1\r\nHost: a\r\n\r\n";
+
+impl Io for DuplexStream {
+    fn tcp(&self) -> Option<&TcpStream> {
+        None
+    }
+}
+
+/// Answers `/endless` without end, `/slow` after an hour, and all else with the length of the request's body.
+struct App {
+    config: Arc<Config>,
+    limits: Arc<ConnectionLimits>,
+    client_tls: Arc<ClientConfig>,
+    unreadable_heads: Cell<u32>,
+    accept_errors: Cell<u32>,
+}
+
+struct Endless;
+
+impl Body for Endless {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        Poll::Ready(Some(Ok(Frame::data(Bytes::from_static(&[b'x'; 4096])))))
+    }
+}
+
+impl Handler for App {
+    type Carried = ();
+    type Body = Either<Full<Bytes>, Endless>;
+
+    async fn handle(
+        connection: Rc<Connection<Self>>,
+        request: Request<Incoming>,
+    ) -> Result<Response<TrackedBody<Self::Body>>, Infallible> {
+        let (head, body) = request.into_parts();
+        let (body, open_request) = connection.begin_request(&head, body, STALL);
+        let length = body.collect().await.unwrap().to_bytes().len();
+        if head.uri.path() == "/slow" {
+            sleep(Duration::from_secs(3600)).await;
+        }
+        let body = match head.uri.path() {
+            "/endless" => Either::Right(Endless),
+            _ => Either::Left(format!("got {length}.").into()),
+        };
+        Ok(connection.respond(open_request, Response::new(body), true))
+    }
+
+    fn config(&self) -> Arc<Config> {
+        self.config.clone()
+    }
+
+    fn connection_limits(&self) -> &Arc<ConnectionLimits> {
+        &self.limits
+    }
+
+    fn on_unreadable_head(&self) {
+        self.unreadable_heads.update(|count| count + 1);
+    }
+
+    fn on_accept_error(&self, _: &io::Error) {
+        self.accept_errors.update(|count| count + 1);
+        assert!(self.accept_errors.get() < 1000, "it spins");
+    }
+}
+
+/// The client's end of a connection, and the task that serves the other.
+struct Pipe {
+    stream: Box<dyn Io>,
+    served: JoinHandle<()>,
+}
+
+impl App {
+    fn new() -> Rc<Self> {
+        let pair = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, pair.cert.pem() + &pair.signing_key.serialize_pem()).unwrap();
+        let text = format!(
+            "upstream = 'app:80'\nrule.a.limit = '1/s'\ntls.certificates = [{{ cert = {:?} }}]
+             timeouts = {{ header = '{HEADER:?}', stall = '{STALL:?}', idle = '{IDLE:?}' }}",
+            file.path()
+        );
+        let mut roots = RootCertStore::empty();
+        roots.add(pair.cert.der().clone()).unwrap();
+        let client_tls = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        let limits = Arc::<ConnectionLimits>::default();
+        limits.set_limit(100);
+        Rc::new(Self {
+            config: Origin::Text(text).load(&[]).unwrap().into(),
+            limits,
+            client_tls: client_tls.into(),
+            unreadable_heads: Cell::new(0),
+            accept_errors: Cell::new(0),
+        })
+    }
+
+    /// Waits for room, and has the server's end opened by `open`.
+    async fn connect_by(
+        self: &Rc<Self>,
+        open: impl AsyncFnOnce(DuplexStream, Peer, &Config) -> Option<Opened> + 'static,
+    ) -> (DuplexStream, JoinHandle<()>) {
+        let (client, server) = duplex(16 * 1024);
+        let peer = Peer { address: [192, 0, 2, 1].into(), is_secure: false };
+        let counted = self.limits.admit(None, 0).await.unwrap();
+        (client, spawn_local(serve(self.clone(), async move |config| open(server, peer, config).await, counted)))
+    }
+
+    async fn connect(self: &Rc<Self>, is_http2: bool) -> Pipe {
+        let (client, served) = self
+            .connect_by(async move |stream, peer, _| Some(Opened { stream: Box::new(stream), peer, is_http2 }))
+            .await;
+        Pipe { stream: Box::new(client), served }
+    }
+
+    async fn connect_to_tls_port(self: &Rc<Self>) -> (DuplexStream, JoinHandle<()>) {
+        self.connect_by(async |stream, peer, config| accept_tls(stream, peer, config).await.ok()).await
+    }
+
+    async fn http1(self: &Rc<Self>) -> Pipe {
+        self.connect(false).await
+    }
+
+    async fn https(self: &Rc<Self>) -> Pipe {
+        let (client, served) = self.connect_to_tls_port().await;
+        let stream = TlsConnector::from(self.client_tls.clone()).connect("localhost".try_into().unwrap(), client).await;
+        Pipe { stream: Box::new(stream.unwrap()), served }
+    }
+
+    async fn http2(self: &Rc<Self>) -> (h2::client::SendRequest<Bytes>, JoinHandle<()>) {
+        let pipe = self.connect(true).await;
+        let (sender, connection) = h2::client::handshake(pipe.stream).await.unwrap();
+        spawn_local(connection);
+        (sender, pipe.served)
+    }
+}
+
+impl Pipe {
+    async fn write(&mut self, text: &str) {
+        self.stream.write_all(text.as_bytes()).await.unwrap();
+        self.stream.flush().await.unwrap();
+    }
+
+    /// The body of the next response.
+    async fn read(&mut self) -> String {
+        let mut response = String::new();
+        while !response.ends_with('.') || !response.contains("got") {
+            response.push(self.stream.read_u8().await.unwrap().into());
+        }
+        response.split_once("\r\n\r\n").unwrap().1.into()
+    }
+
+    async fn ask(&mut self, text: &str) -> String {
+        self.write(text).await;
+        self.read().await
+    }
+
+    /// All that comes until the server closes.
+    async fn rest(&mut self) -> String {
+        let mut rest = String::new();
+        self.stream.read_to_string(&mut rest).await.unwrap();
+        rest
+    }
+}
+
+fn run(test: impl AsyncFnOnce(Rc<App>)) {
+    let runtime = Builder::new_current_thread().enable_time().start_paused(true).build_local(LocalOptions::default());
+    runtime.unwrap().block_on(async { timeout(Duration::from_secs(2 * 3600), test(App::new())).await.unwrap() });
+}
+
+/// Awaits `work`, which must take `limit`, and at most two of the timer's checks more.
+async fn takes<T>(limit: Duration, work: impl Future<Output = T>) -> T {
+    let started = Instant::now();
+    let result = work.await;
+    assert!((limit..=limit + 2 * CHECK_EVERY).contains(&started.elapsed()), "it took {:?}", started.elapsed());
+    result
+}
+
+async fn get_over_http2(sender: &h2::client::SendRequest<Bytes>, path: &str) -> h2::RecvStream {
+    let request = Request::get(format!("https://a{path}")).body(()).unwrap();
+    let (response, _) = sender.clone().ready().await.unwrap().send_request(request, true).unwrap();
+    response.await.unwrap().into_body()
+}
+
+#[test]
+fn a_connection_that_sends_no_request_is_closed_without_a_word() {
+    run(async |app| {
+        assert_eq!(takes(HEADER, app.http1().await.rest()).await, "");
+        let (_sender, served) = app.http2().await;
+        takes(HEADER, served).await.unwrap();
+        let (mut client, served) = app.connect_to_tls_port().await;
+        client.write_all(b"\x16\x03\x01").await.unwrap();
+        takes(HEADER, served).await.unwrap();
+        assert_eq!(app.unreadable_heads.get(), 0);
+    });
+}
+
+#[test]
+fn a_head_that_trickles_gets_408_however_steadily_it_comes() {
+    run(async |app| {
+        let mut pipe = app.http1().await;
+        pipe.ask(GET).await;
+        sleep(IDLE / 2).await;
+        let trickle = async {
+            pipe.write("GET /").await;
+            for _ in 1..HEADER.as_secs() {
+                sleep(Duration::from_secs(1)).await;
+                pipe.write("a").await;
+            }
+            pipe.rest().await
+        };
+        assert!(takes(HEADER, trickle).await.starts_with("HTTP/1.1 408"));
+        assert_eq!(app.unreadable_heads.get(), 1);
+    });
+}
+
+#[test]
+fn an_idle_connection_is_closed_and_each_request_starts_that_time_again() {
+    run(async |app| {
+        let mut pipe = app.http1().await;
+        for _ in 0..3 {
+            pipe.ask(GET).await;
+            sleep(IDLE - Duration::from_secs(1)).await;
+        }
+        pipe.ask(GET).await;
+        assert_eq!(takes(IDLE, pipe.rest()).await, "");
+
+        let (sender, served) = app.http2().await;
+        drop(get_over_http2(&sender, "/").await);
+        takes(IDLE, served).await.unwrap();
+    });
+}
+
+#[test]
+fn a_connection_works_again_after_it_has_given_up_its_buffers() {
+    run(async |app| {
+        for mut pipe in [app.http1().await, app.https().await] {
+            // The second request has begun when the first is answered.
+            assert_eq!(pipe.ask(&format!("{GET}POST /next HT")).await, "got 0.");
+            sleep(4 * CHECK_EVERY).await;
+            assert_eq!(pipe.ask("TP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\nab").await, "got 2.");
+            sleep(4 * CHECK_EVERY).await;
+            pipe.write("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 100000\r\n\r\n").await;
+            assert_eq!(pipe.ask(&"x".repeat(100_000)).await, "got 100000.");
+        }
+    });
+}
+
+#[test]
+fn a_request_that_the_app_is_working_on_has_no_timeout_here() {
+    run(async |app| assert_eq!(app.http1().await.ask(&GET.replace("/ ", "/slow ")).await, "got 0."));
+}
+
+#[test]
+fn a_client_is_cut_off_when_it_stops_reading_and_not_while_it_reads_slowly() {
+    run(async |app| {
+        for is_secure in [false, true] {
+            let mut pipe = if is_secure { app.https().await } else { app.http1().await };
+            pipe.write(&GET.replace("/ ", "/endless ")).await;
+            for _ in 0..5 {
+                sleep(STALL / 2).await;
+                pipe.stream.read_exact(&mut vec![0; 100_000]).await.unwrap();
+            }
+            takes(STALL, pipe.served).await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_stream_that_opens_no_window_is_reset_and_its_connection_goes_on() {
+    run(async |app| {
+        let (sender, _served) = app.http2().await;
+        let mut stream = get_over_http2(&sender, "/endless").await;
+        let until_reset = async { while stream.data().await.unwrap().is_ok() {} };
+        takes(STALL, until_reset).await;
+        drop(stream);
+        assert_eq!(get_over_http2(&sender, "/").await.data().await.unwrap().unwrap(), "got 0.");
+    });
+}
+
+#[test]
+fn at_the_bound_the_longest_idle_connection_makes_room() {
+    run(async |app| {
+        app.limits.set_limit(2);
+        let mut newer = app.http1().await;
+        let mut oldest = app.http1().await;
+        for pipe in [&mut oldest, &mut newer] {
+            pipe.ask(GET).await;
+            sleep(4 * CHECK_EVERY).await;
+        }
+        assert_eq!(takes(Duration::ZERO, app.http1()).await.ask(GET).await, "got 0.");
+        assert_eq!(takes(Duration::ZERO, oldest.rest()).await, "");
+        assert_eq!(newer.ask(GET).await, "got 0.");
+    });
+}
+
+#[test]
+fn at_the_bound_with_none_idle_a_new_connection_waits_without_spinning() {
+    run(async |app| {
+        app.limits.set_limit(1);
+        let mut busy = app.http1().await;
+        busy.write(&GET.replace("/ ", "/slow ")).await;
+        let mut polls = 0;
+        let mut connecting = std::pin::pin!(app.http1());
+        let counted = std::future::poll_fn(|cx| {
+            polls += 1;
+            assert!(polls < 1000, "it spins");
+            connecting.as_mut().poll(cx)
+        });
+        assert!(timeout(Duration::from_secs(10), counted).await.is_err());
+        drop(busy);
+        assert_eq!(takes(Duration::ZERO, connecting).await.ask(GET).await, "got 0.");
+    });
+}
+
+#[test]
+fn running_out_of_descriptors_neither_spins_nor_ends_accepting() {
+    run(async |app| {
+        let failing = accept_from(async || Err(io::Error::other("too many open files")), false, app.clone());
+        assert!(timeout(10 * ERROR_PAUSE + ERROR_PAUSE / 2, failing).await.is_err());
+        assert_eq!(app.accept_errors.get(), 11);
+    });
+}
+
+#[test]
+fn a_drain_closes_idle_connections_at_once_and_lets_a_request_finish() {
+    run(async |app| {
+        let mut idle = app.http1().await;
+        idle.ask(GET).await;
+        let mut busy = app.http1().await;
+        busy.write(&GET.replace("/ ", "/slow ")).await;
+        sleep(4 * CHECK_EVERY).await;
+        app.limits.drain();
+        assert_eq!(takes(Duration::ZERO, idle.rest()).await, "");
+        let response = busy.rest().await;
+        assert!(response.contains("Connection: close"), "{response}");
+        assert!(response.ends_with("got 0."), "{response}");
+    });
+}

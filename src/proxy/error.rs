@@ -1,0 +1,77 @@
+//! What can go wrong with a request, and the status that each gets.
+
+use std::{error::Error, io};
+
+use http::StatusCode;
+
+use crate::request::{PathTooComplex, RouteError};
+
+/// The messages are for the client, and name nothing internal. Sources are for the log.
+#[derive(Debug, thiserror::Error)]
+pub enum ProxyError {
+    #[error("{0}")]
+    Malformed(&'static str),
+    #[error(transparent)]
+    Route(#[from] RouteError),
+    #[error("this is not a forward proxy")]
+    Connect,
+    #[error("the path is too long for how it is spelled")]
+    PathTooLong,
+    #[error("a request may have 256 header fields")]
+    TooManyFields,
+    #[error("chunked is the only transfer coding that is supported")]
+    UnsupportedCoding,
+    #[error("the only expectation that is supported is 100-continue")]
+    UnsupportedExpectation,
+    #[error("the request's body is too large")]
+    BodyTooLarge,
+    #[error("the request's body stopped arriving")]
+    BodyStalled,
+    #[error("the request's body is incomplete")]
+    BodyBroken,
+    #[error("the app is busy")]
+    Busy,
+    #[error("the app cannot be reached")]
+    Unreachable(#[source] io::Error),
+    #[error("the app did not give a valid answer")]
+    BadResponse(#[source] Box<dyn Error + Send + Sync>),
+    #[error("the app did not answer in time")]
+    ResponseTimeout,
+}
+
+impl From<PathTooComplex> for ProxyError {
+    fn from(_: PathTooComplex) -> Self {
+        Self::PathTooLong
+    }
+}
+
+impl ProxyError {
+    pub fn status(&self) -> StatusCode {
+        match self {
+            Self::Route(RouteError::NotFound) => StatusCode::NOT_FOUND,
+            Self::Malformed(_) | Self::Route(_) | Self::BodyBroken => StatusCode::BAD_REQUEST,
+            Self::Connect => StatusCode::METHOD_NOT_ALLOWED,
+            Self::PathTooLong => StatusCode::URI_TOO_LONG,
+            Self::TooManyFields => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+            Self::UnsupportedCoding => StatusCode::NOT_IMPLEMENTED,
+            Self::UnsupportedExpectation => StatusCode::EXPECTATION_FAILED,
+            Self::BodyTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::BodyStalled => StatusCode::REQUEST_TIMEOUT,
+            Self::Busy => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Unreachable(error) if error.kind() == io::ErrorKind::TimedOut => StatusCode::GATEWAY_TIMEOUT,
+            Self::Unreachable(_) | Self::BadResponse(_) => StatusCode::BAD_GATEWAY,
+            Self::ResponseTimeout => StatusCode::GATEWAY_TIMEOUT,
+        }
+    }
+
+    /// Whether it is down to the request, and not to the app or to load.
+    pub fn is_clients_doing(&self) -> bool {
+        self.status() < StatusCode::BAD_GATEWAY
+    }
+
+    /// The message, followed by those of its sources. It is for the log alone.
+    pub fn with_causes(&self) -> String {
+        let chain = std::iter::successors(Some(self as &dyn Error), |&error| error.source());
+        chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    }
+}

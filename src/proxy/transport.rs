@@ -1,0 +1,56 @@
+//! What connections to clients and to apps have in common.
+
+use std::{io, time::Duration};
+
+use socket2::{SockRef, TcpKeepalive};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpStream, UnixStream},
+};
+
+/// The most that hyper buffers in each direction of a connection.
+pub const MAX_BUFFER: usize = 128 * 1024;
+
+/// The most header fields in a request or a response.
+pub const MAX_FIELDS: usize = 256;
+
+/// TCP, TLS or a Unix socket.
+pub trait Io: AsyncRead + AsyncWrite + Unpin + Send {
+    /// The TCP stream beneath, if there is one.
+    fn tcp(&self) -> Option<&TcpStream>;
+}
+
+impl Io for TcpStream {
+    fn tcp(&self) -> Option<&TcpStream> {
+        Some(self)
+    }
+}
+
+impl Io for UnixStream {
+    fn tcp(&self) -> Option<&TcpStream> {
+        None
+    }
+}
+
+impl<S: Io> Io for tokio_rustls::server::TlsStream<S> {
+    fn tcp(&self) -> Option<&TcpStream> {
+        self.get_ref().0.tcp()
+    }
+}
+
+impl<S: Io> Io for tokio_rustls::client::TlsStream<S> {
+    fn tcp(&self) -> Option<&TcpStream> {
+        self.get_ref().0.tcp()
+    }
+}
+
+/// Makes a socket send without delay, and find a vanished peer within 60 + 4 × 10 seconds.
+pub fn set_tcp_options(socket: SockRef<'_>) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    // Otherwise a steady, slow reader frees too little of a large buffer to wake us, and looks stalled.
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_notsent_lowat(256 * 1024)?;
+    socket.set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10)).with_retries(4),
+    )
+}

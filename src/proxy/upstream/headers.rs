@@ -1,0 +1,227 @@
+//! The changes that HTTP requires of a gateway, in both directions.
+
+use std::net::IpAddr;
+
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version,
+    header::{self, CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING, UPGRADE},
+};
+use http_body::Body;
+use smallvec::SmallVec;
+
+use crate::{
+    config::{Policy, Route},
+    proxy::{error::ProxyError, request_body::RequestBody},
+    request::{Input, X_FORWARDED_FOR, X_FORWARDED_PROTO, is_usual_header, same_header},
+};
+
+static X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+static X_REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
+
+/// How a request reached Penstock.
+pub struct ClientHop<'a> {
+    pub client: IpAddr,
+    pub peer: IpAddr,
+    /// [`address_value`] of the peer.
+    pub peer_value: &'a HeaderValue,
+    /// The peer is a trusted proxy.
+    pub is_trusted: bool,
+    /// The client speaks TLS.
+    pub is_secure: bool,
+}
+
+/// The headers that Penstock relies on, and so must reach the app only as Penstock read them.
+pub struct HeaderPolicy {
+    ip_header: HeaderName,
+    /// That header, and those that carry a key.
+    guarded: Vec<HeaderName>,
+}
+
+impl HeaderPolicy {
+    pub fn new(policy: &Policy) -> Self {
+        let ip_header = policy.client.ip_header.clone();
+        let mut guarded = vec![ip_header.clone()];
+        for input in policy.key_inputs() {
+            if let Input::Header(name) = input
+                && !guarded.contains(&name)
+            {
+                guarded.push(name);
+            }
+        }
+        Self { ip_header, guarded }
+    }
+
+    /// Whether PHP would read this header as another one, which we set or key on.
+    fn is_disguised(&self, name: &str) -> bool {
+        let passes_for = |guarded: &HeaderName| same_header(name, guarded.as_str()) && guarded != name;
+        let passes_for_forwarding = name.starts_with('x') && !is_usual_header(name) && is_forwarding(name, same_header);
+        passes_for_forwarding || self.guarded.iter().any(passes_for)
+    }
+}
+
+/// Makes the request the one that the app gets. True if it asks for a WebSocket.
+pub fn prepare_request(
+    request: &mut Request<RequestBody>,
+    hop: &ClientHop<'_>,
+    route: &Route,
+    policy: &HeaderPolicy,
+) -> bool {
+    let version = std::mem::replace(request.version_mut(), Version::HTTP_11);
+    let has_body = !request.body().is_end_stream();
+    let has_unsized_body = has_body && request.body().size_hint().exact().is_none();
+    let is_websocket = version == Version::HTTP_11
+        && request.method() == Method::GET
+        && !has_body
+        && names_websocket(request.headers());
+    let needs_length = matches!(*request.method(), Method::POST | Method::PUT | Method::PATCH);
+    let headers = request.headers_mut();
+
+    let sets_forwarding = route.upstream.forwarded_headers;
+    let keeps_forwarding = sets_forwarding && hop.is_trusted;
+    remove_hop_by_hop(headers, |name| {
+        // We answer the expectation ourselves, as the body is first read.
+        name == "expect"
+            || (!keeps_forwarding && (is_forwarding(name, str::eq) || policy.ip_header == name))
+            || policy.is_disguised(name)
+    });
+
+    if is_websocket {
+        offer_websocket(headers);
+    } else if has_unsized_body {
+        // Said outright, or hyper would drop such a body from a GET.
+        headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    } else if !has_body && needs_length && version == Version::HTTP_2 {
+        headers.insert(CONTENT_LENGTH, 0.into());
+    }
+    if sets_forwarding {
+        set_forwarding_headers(headers, hop);
+    }
+    is_websocket
+}
+
+/// Makes the app's answer the one that the client gets.
+pub fn prepare_response<B>(response: &mut Response<B>, websocket: bool) -> Result<(), ProxyError> {
+    *response.version_mut() = Version::HTTP_11;
+    let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+    let headers = response.headers_mut();
+    if switches && !(websocket && names_websocket(headers)) {
+        return Err(ProxyError::BadResponse("it switched to a protocol that was not asked for".into()));
+    }
+    let mut chunked = false;
+    for coding in tokens(headers, &TRANSFER_ENCODING) {
+        if !coding.eq_ignore_ascii_case(b"chunked") {
+            return Err(ProxyError::BadResponse("it uses a transfer coding other than chunked".into()));
+        }
+        chunked = true;
+    }
+    remove_hop_by_hop(headers, |name| chunked && name == "content-length");
+    if switches {
+        offer_websocket(headers);
+    }
+    Ok(())
+}
+
+fn tokens<'a>(headers: &'a HeaderMap, name: &'a HeaderName) -> impl Iterator<Item = &'a [u8]> {
+    headers
+        .get_all(name)
+        .into_iter()
+        .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
+        .map(<[u8]>::trim_ascii)
+}
+
+/// WebSocket is the only upgrade passed on: an h2c tunnel would carry uncounted requests.
+fn names_websocket(headers: &HeaderMap) -> bool {
+    tokens(headers, &UPGRADE).any(|protocol| protocol.eq_ignore_ascii_case(b"websocket"))
+        && tokens(headers, &CONNECTION).any(|option| option.eq_ignore_ascii_case(b"upgrade"))
+}
+
+fn offer_websocket(headers: &mut HeaderMap) {
+    headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+    headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
+}
+
+/// Removes the headers that are about one connection, and those that `also` picks.
+fn remove_hop_by_hop(headers: &mut HeaderMap, also: impl Fn(&str) -> bool) {
+    let mut unwanted: SmallVec<[HeaderName; 4]> =
+        headers.keys().filter(|name| is_hop_by_hop(name.as_str()) || also(name.as_str())).cloned().collect();
+    if unwanted.is_empty() {
+        return;
+    }
+    for option in tokens(headers, &CONNECTION) {
+        // `Connection` may not take away what frames the message or says where it is from.
+        if !option.eq_ignore_ascii_case(b"keep-alive")
+            && let Ok(name) = HeaderName::from_bytes(option)
+            && name != header::HOST
+            && name != CONTENT_LENGTH
+            && !is_forwarding(name.as_str(), str::eq)
+        {
+            unwanted.push(name);
+        }
+    }
+    for name in unwanted {
+        headers.remove(name);
+    }
+}
+
+fn is_hop_by_hop(name: &str) -> bool {
+    matches!(
+        name,
+        "connection"
+            | "keep-alive"
+            | "proxy-connection"
+            | "proxy-authenticate"
+            | "proxy-authorization"
+            | "te"
+            | "transfer-encoding"
+            | "upgrade"
+    )
+}
+
+/// Whether the header says where a request came from, if names are compared by `same`.
+fn is_forwarding(name: &str, same: impl Fn(&str, &str) -> bool) -> bool {
+    const PREFIX: &str = "x-forwarded-";
+    name.get(..PREFIX.len()).is_some_and(|start| same(start, PREFIX))
+        || same(name, "forwarded")
+        || same(name, "x-real-ip")
+}
+
+/// Those that are there already came from a trusted proxy.
+fn set_forwarding_headers(headers: &mut HeaderMap, hop: &ClientHop<'_>) {
+    let mut chain = Vec::new();
+    for line in headers.get_all(&X_FORWARDED_FOR) {
+        chain.extend_from_slice(line.as_bytes());
+        chain.extend_from_slice(b", ");
+    }
+    let forwarded_for = if chain.is_empty() {
+        hop.peer_value.clone()
+    } else {
+        chain.extend_from_slice(hop.peer_value.as_bytes());
+        HeaderValue::try_from(chain).unwrap_or_else(|_| hop.peer_value.clone())
+    };
+    headers.insert(&X_FORWARDED_FOR, forwarded_for);
+
+    let proto = if hop.is_secure {
+        const { HeaderValue::from_static("https") }
+    } else {
+        const { HeaderValue::from_static("http") }
+    };
+    headers.entry(&X_FORWARDED_PROTO).or_insert(proto);
+    if let Some(host) = headers.get(header::HOST).cloned() {
+        headers.entry(&X_FORWARDED_HOST).or_insert(host);
+    }
+    let real_ip = if hop.client == hop.peer { hop.peer_value.clone() } else { address_value(hop.client) };
+    headers.insert(&X_REAL_IP, real_ip);
+}
+
+/// An address as a header's value.
+pub fn address_value(address: IpAddr) -> HeaderValue {
+    HeaderValue::try_from(address.to_string()).unwrap_or(HeaderValue::from_static("unknown"))
+}
+
+/// Whether the request logs in its connection, as NTLM and Negotiate do, and not just itself.
+pub fn logs_in_connection(headers: &HeaderMap) -> bool {
+    headers.get_all(header::AUTHORIZATION).iter().any(|credentials| {
+        let scheme = credentials.as_bytes().split(u8::is_ascii_whitespace).next().unwrap_or_default();
+        scheme.eq_ignore_ascii_case(b"ntlm") || scheme.eq_ignore_ascii_case(b"negotiate")
+    })
+}

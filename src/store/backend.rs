@@ -1,0 +1,70 @@
+//! What a store needs from the place where its counts really are.
+
+use std::future::Ready;
+
+use futures_util::future::{BoxFuture, Either};
+use ipnet::IpNet;
+use tokio::task::JoinHandle;
+
+use super::{Adjustment, Charge, CheckResults, Table, TableHandle, Terms, bans::MAX_BANS};
+use crate::{
+    algorithm::{Span, Timestamp},
+    request::Key,
+};
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum StoreError {
+    #[error("Redis is not answering")]
+    Unavailable,
+    #[error("there are {MAX_BANS} bans already: use a `deny` rule with a `file:` list")]
+    TooManyBans,
+}
+
+#[derive(Clone, Copy)]
+pub struct Health {
+    pub up: bool,
+    /// Commands or saves that have failed.
+    pub errors: u64,
+}
+
+/// A result that takes an allocation only if it has to be waited for.
+pub(super) type BackendFuture<'a, T> = Either<Ready<Result<T, StoreError>>, BoxFuture<'a, Result<T, StoreError>>>;
+
+pub(super) fn ready<'a, T>(value: T) -> BackendFuture<'a, T> {
+    Either::Left(std::future::ready(Ok(value)))
+}
+
+/// A back end keeps the tables and the ban list up to date with all that it changes, so that they
+/// can be read without asking it. Every `now` is on this node's clock.
+pub(super) trait Backend: Send + Sync {
+    /// `now` on the back end's own clock, which is the one that the tables and the ban list keep.
+    fn time(&self, now: Timestamp) -> Timestamp;
+
+    /// Checks all charges at one instant, and applies all or none. Each is on a different table.
+    fn decide<'a>(&'a self, charges: &'a [Charge<'a>], terms: Terms, now: Timestamp)
+    -> BackendFuture<'a, CheckResults>;
+
+    /// Applies an adjustment and then drops `guard`, at once or in the task that it returns.
+    fn adjust(
+        &self,
+        table: &TableHandle,
+        key: Key,
+        adjustment: Adjustment,
+        now: Timestamp,
+        guard: Box<dyn Send>,
+    ) -> Option<JoinHandle<()>>;
+
+    /// Brings a key's record up to date with what other nodes have done.
+    fn refresh<'a>(&'a self, table: &'a TableHandle, key: Key, now: Timestamp) -> BackendFuture<'a, ()>;
+
+    /// Forgets a key. True if it was known.
+    fn remove<'a>(&'a self, table: &'a Table, key: Key) -> BackendFuture<'a, bool>;
+
+    /// Bans a network for `span`, or lifts its ban.
+    fn set_ban(&self, network: IpNet, span: Option<Span>, now: Timestamp) -> BackendFuture<'_, ()>;
+
+    fn health(&self) -> Health;
+
+    /// Its name and state, in the word that the admin API gives.
+    fn status(&self) -> &'static str;
+}

@@ -1,0 +1,125 @@
+//! One key's state, and how a charge is checked against it. `redis/decide.lua` is this file's twin.
+
+use super::{Charge, CheckResult, CheckStatus, Mode};
+use crate::algorithm::{Meter, Span, Timestamp, Usage};
+
+/// All that a table knows of a key.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Record {
+    pub usage: Usage,
+    /// Which of the table's meters `usage` is stated in.
+    pub meter: u32,
+    /// It has been refused since it was last fresh.
+    pub refused: bool,
+    pub banned_until: Option<Timestamp>,
+    /// Until when this copy of what Redis holds may refuse without asking.
+    pub cached_until: Option<Timestamp>,
+}
+
+/// What a key has left.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Balance {
+    pub size: u64,
+    pub remaining: u64,
+    /// Until more can be spent. Zero if nothing is spent.
+    pub next: Span,
+    /// Until the key is as good as fresh.
+    pub reset: Span,
+    /// Until its ban ends.
+    pub banned: Option<Span>,
+}
+
+impl Record {
+    /// How much longer the key is banned.
+    pub fn ban(&self, now: Timestamp) -> Option<Span> {
+        self.banned_until?.remaining(now)
+    }
+
+    /// Whether it is the same as a key that was never seen.
+    pub fn is_fresh(&self, meter: &Meter, now: Timestamp) -> bool {
+        self.ban(now).is_none() && meter.spent(&self.usage, now) == 0
+    }
+
+    pub fn balance(&self, meter: &Meter, now: Timestamp) -> Balance {
+        let size = meter.size();
+        let banned = self.ban(now);
+        let remaining = if banned.is_some() { 0 } else { meter.remaining(&self.usage, now) };
+        let at_least = banned.unwrap_or_default();
+        let next = meter.wait(&self.usage, now, size.min(remaining + 1)).max(at_least);
+        let reset = meter.reset(&self.usage, now).max(at_least);
+        Balance { size, remaining, next, reset, banned }
+    }
+
+    pub fn check(&self, charge: &Charge<'_>, now: Timestamp) -> CheckResult {
+        let meter = &charge.handle.meter;
+        let wait = meter.wait(&self.usage, now, charge.cost);
+        if let Some(ban) = self.ban(now) {
+            return self.refusal(CheckStatus::Banned, wait.max(ban));
+        }
+        match charge.mode {
+            Mode::Prepaid => CheckResult::new(CheckStatus::Pass, wait),
+            Mode::Take { .. } if wait.is_zero() => CheckResult::PASS,
+            Mode::Take { max_wait } if wait <= max_wait => CheckResult::new(CheckStatus::Held, wait),
+            Mode::Fit { reserved } if wait.is_zero() => {
+                let fits = meter.wait(&self.usage, now, charge.cost.saturating_add(reserved)).is_zero();
+                if fits { CheckResult::PASS } else { CheckResult::new(CheckStatus::Blocked, Span::ZERO) }
+            }
+            // A ban lasts until the budget is back. Otherwise a retry at its end would start another.
+            _ => self.refusal(CheckStatus::Exhausted, wait.max(charge.ban_for.unwrap_or_default())),
+        }
+    }
+
+    fn refusal(&self, status: CheckStatus, wait: Span) -> CheckResult {
+        CheckResult { status, wait, first_refusal: !self.refused }
+    }
+
+    /// Applies the result of [`Self::check`]. `passes` is whether the request as a whole does.
+    pub fn apply(&mut self, charge: &Charge<'_>, result: CheckResult, passes: bool, now: Timestamp) {
+        let meter = &charge.handle.meter;
+        self.update_refused(result.status, meter, now);
+        if result.status == CheckStatus::Exhausted && charge.ban_for.is_some() {
+            self.banned_until = Some(now + result.wait);
+        } else if passes && charge.is_taken(result.status) {
+            meter.charge(&mut self.usage, now, charge.cost);
+        }
+    }
+
+    /// Keeps `refused` true from a refusal until the key is fresh again.
+    pub fn update_refused(&mut self, status: CheckStatus, meter: &Meter, now: Timestamp) {
+        self.refused = status.is_refusal() || (self.refused && !self.is_fresh(meter, now));
+    }
+}
+
+/// A record as a table stores it. A bucket's key that was never banned needs no allocation.
+pub(super) enum PackedRecord {
+    Inline { mark: u64, meter: u32, refused: bool },
+    Boxed(Box<Record>),
+}
+
+impl PackedRecord {
+    pub fn new(record: Record) -> Self {
+        if record.usage.log.is_empty() && record.banned_until.is_none() && record.cached_until.is_none() {
+            Self::Inline { mark: record.usage.mark, meter: record.meter, refused: record.refused }
+        } else {
+            Self::Boxed(record.into())
+        }
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&Record) -> T) -> T {
+        match *self {
+            Self::Inline { mark, meter, refused } => {
+                read(&Record { usage: Usage { mark, log: Vec::new() }, meter, refused, ..Record::default() })
+            }
+            Self::Boxed(ref record) => read(record),
+        }
+    }
+
+    pub fn write(&mut self, write: impl FnOnce(&mut Record)) {
+        if let Self::Boxed(record) = self {
+            return write(record);
+        }
+        let mut record = self.read(Record::clone);
+        write(&mut record);
+        *self = Self::new(record);
+    }
+}
