@@ -9,18 +9,23 @@ mod lists;
 mod matcher;
 mod mistake;
 mod node;
+#[cfg(feature = "proxy")]
 mod proxy;
 mod refusal;
+#[cfg(feature = "proxy")]
 mod route;
 mod rule;
+#[cfg(feature = "proxy")]
 mod schema;
+#[cfg(feature = "proxy")]
 mod serving;
 mod shape;
 mod source;
 mod store;
-#[cfg(test)]
+#[cfg(all(test, feature = "proxy"))]
 mod tests;
 mod tier;
+#[cfg(feature = "proxy")]
 mod tls;
 
 use std::path::{Path, PathBuf};
@@ -34,6 +39,7 @@ pub use source::Stamps;
 pub use store::{Location, OnError, RedisConfig, StoreConfig, Topology};
 
 use self::{node::Section, source::Source};
+#[cfg(feature = "proxy")]
 pub use self::{
     proxy::Config,
     route::{Endpoint, HostHeader, Member, Route},

@@ -4,10 +4,13 @@
 
 mod counter;
 mod frequent;
+#[cfg(feature = "proxy")]
 mod histogram;
+#[cfg(feature = "proxy")]
 mod status;
 
 pub use counter::{Counters, Striped};
 pub use frequent::Frequent;
 
+#[cfg(feature = "proxy")]
 pub use self::{histogram::Histogram, status::StatusCounters};

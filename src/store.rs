@@ -12,6 +12,7 @@ mod eviction;
 mod handle;
 mod memory;
 mod record;
+#[cfg(feature = "redis")]
 mod redis;
 mod snapshot;
 mod state_file;
@@ -38,7 +39,7 @@ pub use table::Table;
 use self::{backend::Backend, bans::Bans, memory::Memory};
 use crate::{
     algorithm::{Span, Timestamp},
-    config::Location,
+    config::RedisConfig,
     request::Key,
 };
 
@@ -58,15 +59,11 @@ impl Store {
         Self::new(Memory::new(bans.clone()), bans)
     }
 
-    /// The store for `location`. It waits briefly for Redis, and starts without it if it must.
-    pub fn open(location: &Location, clock: Clock) -> io::Result<Self> {
-        match location {
-            Location::Redis(config) => {
-                let bans = Arc::<Bans>::default();
-                Ok(Self::new(redis::Redis::start(config, clock, bans.clone())?, bans))
-            }
-            Location::Default | Location::File(_) | Location::Nowhere => Ok(Self::in_memory()),
-        }
+    /// A store on Redis. It waits briefly for a first connection, and starts without one if it must.
+    #[cfg(feature = "redis")]
+    pub fn on_redis(config: &RedisConfig, clock: Clock) -> io::Result<Self> {
+        let bans = Arc::<Bans>::default();
+        Ok(Self::new(redis::Redis::start(config, clock, bans.clone())?, bans))
     }
 
     fn new(backend: impl Backend + 'static, bans: Arc<Bans>) -> Self {

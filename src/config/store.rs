@@ -90,6 +90,9 @@ pub(super) fn read(node: Node<'_>) -> Option<StoreConfig> {
         });
         return Some(StoreConfig { max_keys, location: file.unwrap_or(Location::Default) });
     };
+    if !cfg!(feature = "redis") {
+        table.forbid(&["redis"], "this build of Penstock has no Redis; turn on its `redis` feature");
+    }
     table.forbid(&["file"], "with `redis`, the state is kept there");
     let prefix = table.read("prefix", |node| {
         node.text().filter(|text| {

@@ -8,7 +8,7 @@ use http::{HeaderMap, Method, Response, StatusCode, Uri};
 use super::{response::error_response, rule::ActiveRule, state::LimiterState};
 use crate::{
     algorithm::Timestamp,
-    config::{Policy, Refusal},
+    config::{Location, Policy, Refusal},
     request::{Client, ClientPolicy, Facts, PathTooComplex, Router},
     store::{Clock, Store},
 };
@@ -27,7 +27,12 @@ impl Limiter {
     /// A limiter on the store that `policy` names. It needs a [`super::Maintenance`] beside it.
     pub fn new(policy: Policy) -> io::Result<Self> {
         let clock = Clock::start();
-        let store = Store::open(&policy.store.location, clock)?;
+        let store = match &policy.store.location {
+            // Without the feature, a file that names a Redis is not accepted.
+            #[cfg(feature = "redis")]
+            Location::Redis(config) => Store::on_redis(config, clock)?,
+            _ => Store::in_memory(),
+        };
         Ok(Self::build(policy, LimiterState::new(store, clock).into(), &[]))
     }
 

@@ -229,6 +229,13 @@ fn fingerprints_and_state_ids_are_stable() {
     );
 }
 
+#[cfg(not(feature = "redis"))]
+#[test]
+fn a_build_without_redis_says_so() {
+    let error = Origin::Text("rule.a.limit = '1/s'\nstore.redis = 'redis://cache'".into()).load_policy().unwrap_err();
+    assert!(error.to_string().contains("turn on its `redis` feature"), "{error}");
+}
+
 #[test]
 fn a_refusal_drains_no_shared_budget() {
     let limiter = limiter("rule.own.limit = '2/min'; rule.all = { limit = '10/min', key = 'global' }");
@@ -362,6 +369,7 @@ fn held_requests_are_bounded_and_the_rest_are_not_charged() {
     assert_eq!((limiter.held(), send(&limiter, 99, START)), (10_000, Err(10_001 * SECOND)));
 }
 
+#[cfg(feature = "proxy")]
 #[test]
 fn the_third_party_recipe_keeps_all_three_limits_for_days() {
     let recipe = Origin::Text(include_str!("../../config/third-party.toml").replace("https:", "http:"));

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
+use serde::Serialize;
 
 use super::retry::{go_duration, whole_seconds};
 use crate::algorithm::Span;
@@ -16,10 +17,12 @@ pub fn negotiated(
     let title = status.canonical_reason().unwrap_or("Refused");
     match preferred(request) {
         Format::Text => (const { HeaderValue::from_static("text/plain; charset=utf-8") }, text(title, detail)),
-        Format::Json => (
-            const { HeaderValue::from_static("application/problem+json") },
-            problem(status, title, detail, wait).into(),
-        ),
+        Format::Json => {
+            let retry_after = wait.map(whole_seconds);
+            let problem = Problem { r#type: "about:blank", title, status: status.as_u16(), detail, retry_after };
+            let json = serde_json::to_string(&problem).unwrap_or_default();
+            (const { HeaderValue::from_static("application/problem+json") }, json.into())
+        }
         Format::Html => {
             (const { HeaderValue::from_static("text/html; charset=utf-8") }, page(title, detail, wait).into())
         }
@@ -30,6 +33,18 @@ pub fn from_template(template: &str, rule: &str, wait: Option<Span>) -> Bytes {
     let seconds = wait.map(|wait| whole_seconds(wait).to_string()).unwrap_or_default();
     let exact = wait.map(go_duration).unwrap_or_default();
     template.replace("{retry_after}", &seconds).replace("{retry_in}", &exact).replace("{rule}", rule).into()
+}
+
+/// Problem details, as in RFC 9457.
+#[derive(Serialize)]
+struct Problem<'a> {
+    r#type: &'a str,
+    title: &'a str,
+    status: u16,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detail: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    retry_after: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -66,18 +81,6 @@ fn text(title: &'static str, detail: Option<&str>) -> Bytes {
         Some(detail) => format!("{title}: {detail}").into(),
         None => title.into(),
     }
-}
-
-/// Problem details, as in RFC 9457.
-fn problem(status: StatusCode, title: &str, detail: Option<&str>, wait: Option<Span>) -> String {
-    let mut problem = serde_json::json!({ "type": "about:blank", "title": title, "status": status.as_u16() });
-    if let Some(detail) = detail {
-        problem["detail"] = detail.into();
-    }
-    if let Some(wait) = wait {
-        problem["retry_after"] = whole_seconds(wait).into();
-    }
-    problem.to_string()
 }
 
 fn page(title: &str, detail: Option<&str>, wait: Option<Span>) -> String {
