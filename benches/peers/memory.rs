@@ -1,4 +1,4 @@
-//! What keys and idle connections take, and what housekeeping does to requests.
+//! What keys and idle connections take, and what maintenance does to requests.
 
 use std::net::SocketAddr;
 

@@ -122,9 +122,13 @@ proptest! {
         text in prop::sample::select(&["1/365day", "1/3650day", "1_000_000_000/s", "1_000_000_007/day", "7/1ms"][..]),
         size in prop::sample::select(&[1, 1000, 1_000_000_000, 5_000_000_000_000_000, u64::MAX][..]),
         quantum in prop::sample::select(&[1, 2, 1000][..]),
-        requests in traffic(),
+        mut requests in traffic(),
     ) {
         let Rate { count, period } = rate(text);
+        // Every eighth request comes three quarters of an interval later, whatever the scale of the rate.
+        for (gap, _) in requests.iter_mut().step_by(8).take(12) {
+            *gap = *gap + Span::from_micros(period.as_micros() / count / 4 * 3);
+        }
         let quantum = quantum.min(size);
         if let Ok(bucket) = Bucket::new(rate(text), size, quantum) {
             // The reference counts tokens in parts of 1/period, so that it never rounds.

@@ -85,7 +85,7 @@ impl Settings {
 
     pub fn listen(&self) -> Result<Vec<Listen>, ConfigError> {
         let each = self.listen.iter().filter(|address| !address.is_empty()).map(|address| address.parse());
-        each.collect::<Result<_, _>>().map_err(|fault| ConfigError::unreadable(format!("--listen: {fault}")))
+        each.collect::<Result<_, _>>().map_err(|mistake| ConfigError::unreadable(format!("--listen: {mistake}")))
     }
 
     /// The ports alone, which need no upstream and no limit.

@@ -3,7 +3,7 @@
 use super::node::Node;
 use crate::request::{AddressSet, parse_ranges};
 
-/// Gives each entry to `add`, reading `file:PATH` as one entry a line. A file's first fault is reported.
+/// Gives each entry to `add`, reading `file:PATH` as one entry a line. A file's first mistake is reported.
 pub(super) fn for_each(list: Node<'_>, mut add: impl FnMut(&str) -> Result<(), String>) {
     for item in list.items() {
         item.with(|entry| {
@@ -12,7 +12,7 @@ pub(super) fn for_each(list: Node<'_>, mut add: impl FnMut(&str) -> Result<(), S
             for (index, line) in item.source.text_of(&path)?.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
                 let entry = without_comment(line).trim();
                 if !entry.is_empty() {
-                    add(entry).map_err(|fault| format!("{}, line {}: {fault}", path.display(), index + 1))?;
+                    add(entry).map_err(|mistake| format!("{}, line {}: {mistake}", path.display(), index + 1))?;
                 }
             }
             Ok(())

@@ -26,7 +26,7 @@ pub(crate) struct Mistake {
 }
 
 impl ConfigError {
-    /// A fault with no place in the text.
+    /// A mistake with no place in the text.
     pub(crate) fn unreadable(message: String) -> Self {
         let rendered = format!("error: {message}");
         Self { mistakes: vec![Mistake { file: None, line: None, column: None, message }], rendered }

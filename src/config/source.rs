@@ -119,7 +119,7 @@ impl Source {
     }
 }
 
-/// The parser's message, and what to do where it does not say. `rest` is the text from the fault on.
+/// The parser's message, and what to do where it does not say. `rest` is the text from the mistake on.
 fn with_fix(message: &str, rest: &str) -> String {
     match rest.chars().next() {
         _ if message == "duplicate key" => {

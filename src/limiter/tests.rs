@@ -1,6 +1,8 @@
 //! The limiter on its own clock. No test here sleeps.
 
+mod keys;
 mod simulation;
+mod support;
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,226 +10,13 @@ use futures_util::{FutureExt, future::join_all};
 use http::{HeaderMap, Method, StatusCode, Uri};
 use tokio::time::{Instant, sleep, timeout};
 
+use self::support::*;
 use super::*;
 use crate::{
     algorithm::{DAY, HOUR, MICROSECOND, MILLISECOND, MINUTE, SECOND, Span, Timestamp},
     config::{Origin, Policy},
     request::{Facts, Key},
 };
-
-const START: Timestamp = Timestamp::after_epoch(Span::from_days(20_000));
-
-fn policy(rules: &str) -> Policy {
-    Origin::Text(rules.replace("; ", "\n")).load_policy().unwrap()
-}
-
-fn limiter(rules: &str) -> Limiter {
-    Limiter::detached(policy(rules))
-}
-
-#[derive(Clone)]
-struct Request {
-    method: Method,
-    uri: Uri,
-    headers: HeaderMap,
-    /// The last byte of its address.
-    client: u8,
-}
-
-/// A verdict that borrows nothing. A rejection has its wait.
-enum Seen {
-    Pass(Ticket),
-    Wait(Box<Waiter>),
-    Reject(Option<Span>),
-}
-
-/// A claim that borrows nothing.
-struct SeenClaim {
-    rule: Arc<ActiveRule>,
-    key: Key,
-    tier: Option<usize>,
-    cost: u64,
-    delay: Span,
-}
-
-/// `line` is a method, a target and any headers as `name:value`.
-fn request(client: u8, line: &str) -> Request {
-    let words: Vec<_> = line.split(' ').collect();
-    let header = |word: &&str| {
-        word.split_once(':').map(|(name, value)| (name.parse().unwrap(), value.replace('+', " ").parse().unwrap()))
-    };
-    let headers = words[2..].iter().filter_map(header).collect();
-    Request { method: words[0].parse().unwrap(), uri: words[1].parse().unwrap(), headers, client }
-}
-
-fn seen_claims(decision: &Decision<'_, '_>) -> Vec<SeenClaim> {
-    let seen = |claim: &Claim<'_>| SeenClaim {
-        rule: claim.rule.clone(),
-        key: claim.key,
-        tier: claim.tier,
-        cost: claim.cost,
-        delay: claim.delay,
-    };
-    decision.claims.iter().map(seen).collect()
-}
-
-impl Request {
-    fn facts<'a>(&'a self, limiter: &'a Limiter) -> Facts<'a> {
-        let client = limiter.identify([192, 0, 2, self.client].into(), &self.headers);
-        limiter.facts(&self.method, &self.uri, &self.headers, Some(client)).unwrap()
-    }
-
-    /// `None` if it gets 400.
-    fn claims(&self, limiter: &Limiter) -> Option<Vec<SeenClaim>> {
-        let facts = self.facts(limiter);
-        let admission = limiter.admission(&facts, |rule| Claim::new(rule, &facts)).ok()?;
-        Some(seen_claims(&admission.decision()))
-    }
-
-    /// The keys that it is counted under, or `None` if it gets 400.
-    fn keys(&self, limiter: &Limiter) -> Option<Vec<Key>> {
-        Some(self.claims(limiter)?.iter().map(|claim| claim.key).collect())
-    }
-
-    fn decide(&self, limiter: &Limiter, now: Timestamp, attempt: Attempt) -> (Seen, Vec<SeenClaim>) {
-        let facts = self.facts(limiter);
-        let mut admission = limiter.admission(&facts, |rule| Claim::new(rule, &facts)).ok().unwrap();
-        let verdict = match admission.decide(now, attempt).now_or_never().unwrap() {
-            Verdict::Pass(ticket) => Seen::Pass(ticket),
-            Verdict::Wait(waiter) => Seen::Wait(waiter),
-            Verdict::Reject(rejection) => Seen::Reject(rejection.wait),
-        };
-        (verdict, seen_claims(&admission.decision()))
-    }
-
-    /// Its ticket, or the wait that it is told.
-    fn ticket(&self, limiter: &Limiter, now: Timestamp) -> Result<Ticket, Span> {
-        match self.decide(limiter, now, Attempt::Only).0 {
-            Seen::Pass(ticket) => Ok(ticket),
-            Seen::Reject(wait) => Err(wait.unwrap()),
-            Seen::Wait(_) => panic!("an only attempt never waits"),
-        }
-    }
-
-    /// Takes it through the limiter on tokio's clock, as far as sending it.
-    async fn admit(&self, limiter: &Limiter) -> Option<Ticket> {
-        let mut ticket = limiter.admit(&self.facts(limiter), |_| {}).await.ok()?;
-        ticket.on_send(limiter.now());
-        Some(ticket)
-    }
-}
-
-/// Sends a request that the app answers after `took`. Gives when it left, or the wait that it was told.
-fn exchange(
-    limiter: &Limiter,
-    request: &Request,
-    now: Timestamp,
-    status: u16,
-    headers: &str,
-    took: Span,
-) -> Result<Timestamp, Span> {
-    let mut ticket = request.ticket(limiter, now)?;
-    let turn = ticket.turn();
-    ticket.on_send(turn);
-    let headers = self::request(0, &format!("GET / {headers}")).headers;
-    drop(ticket.on_reply(Reply::Answered(StatusCode::from_u16(status).unwrap(), &headers), turn + took));
-    Ok(turn)
-}
-
-fn send(limiter: &Limiter, client: u8, now: Timestamp) -> Result<Timestamp, Span> {
-    exchange(limiter, &request(client, "GET /"), now, 200, "", Span::ZERO)
-}
-
-fn passed(limiter: &Limiter, client: u8, count: usize, now: Timestamp) -> usize {
-    (0..count).filter(|_| send(limiter, client, now).is_ok()).count()
-}
-
-#[test]
-fn every_spelling_of_a_request_is_counted() {
-    let limiter = limiter(
-        "rule.a = { limit = '1/s', match = [{ path = '/login' }, { host = 'example.com' }, { method = 'DELETE' }] }",
-    );
-    let counted = |line| request(1, line).keys(&limiter).unwrap().len() == 1;
-    for line in [
-        "GET //login",
-        "GET /%6cogin",
-        "GET /a/../login",
-        "GET /LOGIN",
-        "GET /login/",
-        "GET /login.json",
-        "GET /index.php/login",
-        "GET /login;a=b",
-        "GET /x/..\\login",
-        "GET / host:EXAMPLE.com",
-        "GET / host:example.com:80",
-        "GET / host:example.com.",
-        "POST / x-http-method-override:delete",
-        "POST / x_http_method_override:delete",
-        "POST / x-http_method.override:delete",
-        "POST /?_method=DELETE",
-    ] {
-        assert!(counted(line), "{line}");
-    }
-    assert!(!counted("GET /loginx"));
-    assert!(!counted("POST / host:example.org"));
-}
-
-#[test]
-fn an_exception_holds_only_for_every_reading() {
-    let limiter = limiter(
-        "rule.a = { limit = '1/s', except = [{ path = ['/static', '*.css'] }, { header.X-Probe = 'k*' }, { method = 'PUT' }] }",
-    );
-    let counted = |line| request(1, line).keys(&limiter).unwrap().len() == 1;
-    for line in [
-        "GET /static/..%2flogin",
-        "GET /static/..;/login",
-        "GET /login.php/a.css",
-        "GET / x-probe:k x-probe:x",
-        "PUT / x-http-method:POST",
-    ] {
-        assert!(counted(line), "{line}");
-    }
-    for line in ["GET /static/a%20b.png", "GET /Static//a", "GET /a/b.css", "GET / x-probe:Kube", "PUT /"] {
-        assert!(!counted(line), "{line}");
-    }
-}
-
-#[test]
-fn keys_are_one_for_each_party() {
-    let keys = |key: &str, client, line| {
-        request(client, line).keys(&limiter(&format!("rule.a = {{ limit = '1/s', key = {key} }}")))
-    };
-    for key in ["'bearer'", "'header:Authorization'"] {
-        assert_eq!(keys(key, 1, "GET / authorization:Bearer+k"), keys(key, 2, "GET / authorization:bearer++k"));
-    }
-    let key = "'header:K'";
-    assert_eq!(keys(key, 1, "GET /"), keys(key, 1, "GET / k:"));
-    assert_ne!(keys(key, 1, "GET /"), keys(key, 2, "GET /"));
-    assert_ne!(keys(key, 1, "GET /"), keys(key, 1, "GET / k:192.0.2.1"));
-    assert_eq!(keys(key, 1, "GET / k:a k:b"), None);
-    assert_eq!(keys(key, 1, "OPTIONS / origin:o access-control-request-method:GET"), Some(vec![]));
-    assert_eq!(keys("'query:a_b'", 1, "GET /?a_b=1&a.b=2"), None);
-    assert_eq!(keys("'cookie:s'", 1, "GET / cookie:a=1;+s=%41"), keys("'cookie:s'", 2, "GET / cookie:s=\"A\""));
-    assert_eq!(keys("'ip/24'", 1, "GET /"), keys("'ip/24'", 2, "GET /"));
-    assert_ne!(
-        keys("['header:A', 'header:B']", 1, "GET / a:xy b:z"),
-        keys("['header:A', 'header:B']", 1, "GET / a:x b:yz")
-    );
-}
-
-/// Stored state is found by these, so they may never change.
-#[test]
-fn fingerprints_and_state_ids_are_stable() {
-    let limiter = limiter(
-        "rule.a.limit = '1/h'; rule.b = { limit = '1/s', algorithm = 'token-bucket', key = ['header:K', 'host'] }",
-    );
-    let keys = request(1, "GET / k:v host:h").keys(&limiter).unwrap();
-    assert_eq!(keys.iter().map(Key::to_string).collect::<Vec<_>>(), ["5633e87dd3152a5b", "dcba6228283d496e"]);
-    assert_eq!(
-        [0, 1].map(|rule| limiter.rules()[rule].table.state_id.as_str()),
-        ["default ip", "token-bucket header:k,host"]
-    );
-}
 
 #[cfg(not(feature = "redis"))]
 #[test]
@@ -350,12 +139,6 @@ fn hanging_up_while_held_drains_no_shared_budget() {
         }
         assert_eq!((2..20).map(|client| passed(&limiter, client, 1, START)).sum::<usize>(), 4);
     }
-}
-
-#[test]
-fn a_second_cookie_of_the_name_dodges_no_rule() {
-    let limiter = limiter("rule.a = { limit = '1/s', key = 'cookie:s', on_missing_key = 'skip' }");
-    assert_eq!(["GET /", "GET / cookie:s=a;s=b"].map(|line| request(1, line).keys(&limiter).unwrap().len()), [0, 1]);
 }
 
 #[test]

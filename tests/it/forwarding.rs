@@ -154,8 +154,8 @@ fn a_connection_that_is_logged_in_serves_no_other_client() {
     owner.ask("GET /");
     drop(owner);
     proxy.ask("GET /");
-    let links: Vec<_> = app.state.seen.lock().unwrap().iter().map(|(.., link)| *link).collect();
-    assert_eq!(links, [0, 1, 0, 1]);
+    let connections: Vec<_> = app.state.seen.lock().unwrap().iter().map(|(.., connection)| *connection).collect();
+    assert_eq!(connections, [0, 1, 0, 1]);
 }
 
 #[test]

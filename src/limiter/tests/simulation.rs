@@ -384,22 +384,10 @@ fn the_promises_hold_and_nothing_is_left_over() {
             assert_eq!(rule.table.keys(), 0);
         }
     }
-    let Coverage {
-        retry_after_tried,
-        passed_after_waiting,
-        gave_up_waiting,
-        spent_in_a_tier,
-        runs_under_one_limit,
-        runs_across_a_change,
-    } = coverage;
-    for count in [
-        retry_after_tried,
-        passed_after_waiting,
-        gave_up_waiting,
-        spent_in_a_tier,
-        runs_under_one_limit,
-        runs_across_a_change,
-    ] {
-        assert!(count > 100, "{coverage:?}");
-    }
+    assert!(coverage.retry_after_tried > 100, "{coverage:?}");
+    assert!(coverage.passed_after_waiting > 100, "{coverage:?}");
+    assert!(coverage.gave_up_waiting > 100, "{coverage:?}");
+    assert!(coverage.spent_in_a_tier > 100, "{coverage:?}");
+    assert!(coverage.runs_under_one_limit > 100, "{coverage:?}");
+    assert!(coverage.runs_across_a_change > 100, "{coverage:?}");
 }
