@@ -71,7 +71,8 @@ impl Witness {
                 }
             }
         }
-        assert!(checked > 100 && all.len() == 8, "too little got through to tell");
+        assert!(checked > 100, "too little got through to tell");
+        assert!(all.len() == 8, "too little got through to tell");
         println!("{checked} runs of {} requests each took a whole period", LIMIT + 1);
     }
 }
@@ -188,10 +189,8 @@ fn main() {
             "node {index}, in each half and after: {megabytes:?} MB, {:?} descriptors",
             [earlier.1, later.1, node.process.descriptors()]
         );
-        assert!(
-            later.0 < earlier.0 * 5 / 4 + (8 << 20) && later.1 < earlier.1 + 100,
-            "memory and descriptors level off"
-        );
+        assert!(later.0 < earlier.0 * 5 / 4 + (8 << 20), "memory and descriptors level off");
+        assert!(later.1 < earlier.1 + 100, "memory and descriptors level off");
         assert!(!node.process.output().contains("panicked"));
     }
 }

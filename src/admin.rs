@@ -98,7 +98,7 @@ async fn route(request: Request<Incoming>, shared: &Shared) -> Result<(&'static 
     if let Some(&(_, content_type, file)) = DASHBOARD.iter().find(|(name, ..)| reads && *name == path) {
         return Ok((content_type, file.into()));
     }
-    // Only a header carries the token, and no answer has CORS headers, so another generation's page can
+    // Only a header carries the token, and no answer has CORS headers, so another site's page can
     // neither send nor read anything. Digests are compared, so that not even the length shows.
     let credentials = head.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let offered = credentials

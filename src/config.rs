@@ -42,7 +42,7 @@ use self::{node::Section, source::Source};
 #[cfg(feature = "proxy")]
 pub use self::{
     proxy::Config,
-    route::{Endpoint, HostHeader, Member, Route},
+    route::{Endpoint, HostHeader, Member, Route, Upstream},
     schema::schema,
     serving::{AccessLogTarget, Listen, Log, Ports, Timeouts},
 };

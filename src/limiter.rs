@@ -33,7 +33,7 @@ mod ticket;
 pub use admission::{Attempt, Verdict, Waiter};
 pub use claim::{Claim, NoClaim};
 pub use client_counts::{ClientCountGuard, ClientCounts};
-pub use decision::Decision;
+pub use decision::{Decision, RuleDecision};
 pub use in_flight::WaitQueue;
 pub use maintenance::{Maintenance, Wakeup};
 pub use outcome::Outcome;

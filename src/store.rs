@@ -95,24 +95,24 @@ impl Store {
     /// If that is not at once, it goes on in the background, whether or not the handle is awaited.
     pub fn adjust(
         &self,
-        table: &TableHandle,
+        handle: &TableHandle,
         key: Key,
         adjustment: Adjustment,
         now: Timestamp,
         guard: impl Send + 'static,
     ) -> Option<JoinHandle<()>> {
-        self.backend.adjust(table, key, adjustment, now, Box::new(guard))
+        self.backend.adjust(handle, key, adjustment, now, Box::new(guard))
     }
 
     /// What this node last knew of a key.
-    pub fn balance(&self, table: &TableHandle, key: Key, now: Timestamp) -> Balance {
-        table.balance(key, self.backend.time(now))
+    pub fn balance(&self, handle: &TableHandle, key: Key, now: Timestamp) -> Balance {
+        handle.balance(key, self.backend.time(now))
     }
 
-    /// What the back end knows of a key. `table` gives the numbers if it knows nothing.
-    pub async fn inspect(&self, table: &TableHandle, key: Key, now: Timestamp) -> Result<Balance, StoreError> {
-        self.backend.refresh(table, key, now).await?;
-        Ok(self.balance(table, key, now))
+    /// What the back end knows of a key. `handle` gives the numbers if it knows nothing.
+    pub async fn inspect(&self, handle: &TableHandle, key: Key, now: Timestamp) -> Result<Balance, StoreError> {
+        self.backend.refresh(handle, key, now).await?;
+        Ok(self.balance(handle, key, now))
     }
 
     /// Forgets a key's counts and ban. True if there was anything to forget.

@@ -130,25 +130,31 @@ proptest! {
             *gap = *gap + Span::from_micros(period.as_micros() / count / 4 * 3);
         }
         let quantum = quantum.min(size);
-        if let Ok(bucket) = Bucket::new(rate(text), size, quantum) {
+        let bucket = Bucket::new(rate(text), size, quantum);
+        prop_assert!(bucket.is_ok() || size > 1, "each of these rates works with some burst");
+        if let Ok(bucket) = bucket {
             // The reference counts tokens in parts of 1/period, so that it never rounds.
             let token = u128::from(period.as_micros());
             let full = u128::from(size) * token;
-            // Tokens that come several at a time can be a quantum early or late. Turns are whole microseconds.
-            let slack = if quantum > 1 { u128::from(quantum) * token } else { 0 } + u128::from(count);
+            // Tokens that come several at a time can be a quantum early or late.
+            let slack = if quantum > 1 { u128::from(quantum) * token } else { 0 };
             let mut passed = run(Meter::Bucket(bucket), Span::ZERO, &requests).into_iter().peekable();
-            let (mut now, mut spent) = (START, 0_u128);
+            // An interval is rounded up by less than one in a thousand, so what is spent lies between these.
+            let (mut least_spent, mut most_spent) = (0_u128, 0_u128);
+            let mut now = START;
             for &(gap, cost) in &requests {
                 now += gap;
-                spent = spent.saturating_sub(u128::from(gap.as_micros()) * u128::from(count));
+                let returned = u128::from(gap.as_micros()) * u128::from(count);
+                least_spent = least_spent.saturating_sub(returned);
+                most_spent = most_spent.saturating_sub(returned - returned / 1000);
                 let cost = cost.min(size);
-                let needed = spent + u128::from(cost) * token;
+                let price = u128::from(cost) * token;
                 if passed.next_if_eq(&(now, cost)).is_some() {
-                    prop_assert!(needed <= full + slack, "more passed than the rate allows");
-                    spent = needed;
+                    prop_assert!(least_spent + price <= full + slack, "more passed than the rate allows");
+                    least_spent += price;
+                    most_spent += price;
                 } else {
-                    // An interval is rounded up by less than one in a thousand.
-                    prop_assert!(needed + needed / 1000 + slack > full, "a request that fits was refused");
+                    prop_assert!(most_spent + price + slack > full, "a request that fits was refused");
                 }
             }
         }

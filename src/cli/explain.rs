@@ -113,7 +113,7 @@ fn explain_rule(rule: &Rule, claim: Result<Claim<'_>, NoClaim>, facts: &Facts<'_
                 reason: rule.to_string(),
                 key: Some(claim.label()),
                 fingerprint: Some(claim.key.to_string()),
-                tier: claim.tier_name().map(Into::into),
+                tier: rule.tier_name(claim.tier).map(Into::into),
                 cost: (claim.cost > 0).then_some(claim.cost),
             };
         }

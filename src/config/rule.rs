@@ -38,6 +38,10 @@ impl Rule {
         if let Kind::Budget(budget) = &self.kind { Some(budget) } else { None }
     }
 
+    pub fn tier_name(&self, tier: Option<usize>) -> Option<&str> {
+        Some(&self.budget()?.tiers[tier?].name)
+    }
+
     /// The header in which the app's answer may state the cost.
     pub fn cost_header(&self) -> Option<&HeaderName> {
         match &self.budget()?.charging {

@@ -55,7 +55,8 @@ fn a_setting_that_makes_no_sense_says_why() {
         ),
     ] {
         let error = with_rule(rule).unwrap_err();
-        assert!(error.mistakes.len() == 1 && error.mistakes[0].message.contains(why), "{rule}\n{error}");
+        assert!(error.mistakes.len() == 1, "{rule}\n{error}");
+        assert!(error.mistakes[0].message.contains(why), "{rule}\n{error}");
     }
 }
 
@@ -104,7 +105,8 @@ fn no_error_shows_a_secret() {
         "[rule.a]\nlimit = '1/s'\n[rule.a.tier.b]\nlimit = '2/s'\nkeys = [\n  'hunter2',\n]",
     ] {
         let error = load(text).unwrap_err().to_string();
-        assert!(error.contains("*******") && !error.contains("hunter2"), "{error}");
+        assert!(error.contains("*******"), "{error}");
+        assert!(!error.contains("hunter2"), "{error}");
     }
 }
 

@@ -28,14 +28,14 @@ pub struct Admission<'a, 'f> {
     limiter: &'a Limiter,
     facts: &'a Facts<'f>,
     claims: SmallVec<[Claim<'a>; 2]>,
-    /// The time of the last decision.
+    /// The time at which it is decided.
     now: Timestamp,
-    /// What stopped the request at that time, if anything did.
+    /// What stopped the request when it was last decided, if anything did.
     obstacle: Option<Obstacle>,
 }
 
 pub enum Verdict<'a> {
-    /// The request may be sent at [`Ticket::turn`].
+    /// The request may be sent at [`Ticket::send_at`].
     Pass(Ticket),
     /// It is blocked by other requests in flight, and is to be decided again.
     Wait(Box<Waiter>),
@@ -70,11 +70,34 @@ enum Obstacle {
     Unavailable,
 }
 
+/// Of the claims that stop a request, the one that ranks highest is given as the reason.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Severity {
+    is_denied: bool,
+    /// Waiting for other requests would not help.
+    is_final: bool,
+    delay: Span,
+    /// The block that is given up soonest ranks highest.
+    max_wait: Reverse<Span>,
+}
+
+impl Severity {
+    fn of(claim: &Claim<'_>) -> Self {
+        Self {
+            is_denied: claim.result.status == CheckStatus::Denied,
+            is_final: claim.result.status != CheckStatus::Blocked,
+            delay: claim.delay,
+            max_wait: Reverse(claim.max_wait()),
+        }
+    }
+}
+
 impl Limiter {
-    /// The admission of a request, in which `claim` makes its claim on each rule.
+    /// The admission of a request at `now`. `claim` makes its claim on each rule.
     pub fn admission<'a, 'f>(
         &'a self,
         facts: &'a Facts<'f>,
+        now: Timestamp,
         mut claim: impl FnMut(&'a Arc<ActiveRule>) -> Result<Claim<'a>, NoClaim>,
     ) -> Result<Admission<'a, 'f>, Rejection<'a>> {
         let mut claims = SmallVec::new();
@@ -87,15 +110,15 @@ impl Limiter {
                 Err(_) => {}
             }
         }
-        Ok(Admission { limiter: self, facts, claims, now: Timestamp::EPOCH, obstacle: None })
+        Ok(Admission { limiter: self, facts, claims, now, obstacle: None })
     }
 }
 
 impl<'a> Admission<'a, '_> {
-    /// Decides at `now`, charging every claim or none. It waits for nothing but Redis.
-    pub async fn decide(&mut self, now: Timestamp, attempt: Attempt) -> Verdict<'a> {
+    /// Charges every claim or none. It waits for nothing but Redis.
+    pub async fn decide(&mut self, attempt: Attempt) -> Verdict<'a> {
         let state = &self.limiter.state;
-        self.now = now;
+        let now = self.now;
         let ban = self.facts.client.and_then(|client| state.store.ban_on(client.address, now));
         for claim in &mut self.claims {
             claim.take_permit(now);
@@ -151,8 +174,13 @@ impl<'a> Admission<'a, '_> {
         Decision { time: self.now, outcome, rule, claims: &self.claims }
     }
 
-    pub(super) fn decided_at(&self) -> Timestamp {
+    pub(super) fn now(&self) -> Timestamp {
         self.now
+    }
+
+    /// Moves its time on, before a blocked request is decided again.
+    pub(super) fn advance_to(&mut self, now: Timestamp) {
+        self.now = now;
     }
 
     /// The claims on rules that are not in a dry run.
@@ -179,14 +207,9 @@ impl<'a> Admission<'a, '_> {
         {
             return Some(Obstacle::Ban(span));
         }
-        // A denial comes first, then the longest refusal, then the block that is given up soonest.
-        let severity = |claim: &Claim<'_>| {
-            let status = claim.result.status;
-            (status == CheckStatus::Denied, status != CheckStatus::Blocked, claim.delay, Reverse(claim.max_wait()))
-        };
         let claims = self.claims.iter().enumerate();
         let stopped = claims.filter(|(_, claim)| claim.is_enforced() && !terms.admits(claim.result.status));
-        if let Some((index, _)) = stopped.max_by_key(|(_, claim)| severity(claim)) {
+        if let Some((index, _)) = stopped.max_by_key(|(_, claim)| Severity::of(claim)) {
             return Some(Obstacle::Claim(index));
         }
         if store_failed && self.enforced().any(Claim::has_charge) {

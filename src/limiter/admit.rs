@@ -22,15 +22,16 @@ impl Limiter {
     /// Returns when the request may be sent, or is rejected.
     ///
     /// Dropping the future is how a client leaves: all that the request took is given back.
-    /// `on_decision` hears of the decision before any hold. A request with a bad key has none.
+    /// `on_decision` hears of the decision before any hold. It is not called for a request that
+    /// cannot be keyed, which is rejected before anything is decided.
     pub async fn admit<'a>(
         &'a self,
         facts: &'a Facts<'_>,
         on_decision: impl FnOnce(&Decision<'_, 'a>),
     ) -> Result<Ticket, Rejection<'a>> {
-        let mut admission = self.admission(facts, |rule| Claim::new(rule, facts))?;
+        let mut admission = self.admission(facts, self.now(), |rule| Claim::new(rule, facts))?;
         // Waiting is rare, so its futures are boxed and the common one stays small.
-        let result = match admission.decide(self.now(), Attempt::First).await {
+        let result = match admission.decide(Attempt::First).await {
             Verdict::Pass(ticket) => Ok(ticket),
             Verdict::Reject(rejection) => Err(rejection),
             Verdict::Wait(waiter) => Box::pin(self.wait_in_queue(&mut admission, waiter)).await,
@@ -40,7 +41,9 @@ impl Limiter {
         on_decision(&decision);
 
         let ticket = result?;
-        if ticket.turn() > decision.time && Box::pin(self.state.shutdown.sleep_until(ticket.turn())).await.is_err() {
+        if ticket.send_at() > decision.time
+            && Box::pin(self.state.shutdown.sleep_until(ticket.send_at())).await.is_err()
+        {
             return Err(Rejection::new(Reason::Unavailable, facts, &self.refusal));
         }
         Ok(ticket)
@@ -57,7 +60,7 @@ impl Limiter {
         loop {
             match &front {
                 Some(front) if front.is_of(&waiter.queue) => {
-                    let retry_at = admission.decided_at() + RETRY_EVERY;
+                    let retry_at = admission.now() + RETRY_EVERY;
                     shutdown.timeout_at(retry_at.min(waiter.deadline), front.released()).await;
                 }
                 _ => {
@@ -70,7 +73,8 @@ impl Limiter {
             if now < waiter.deadline && shutdown.is_past_cutoff(now) {
                 return Err(admission.abort());
             }
-            waiter = match admission.decide(now, Attempt::Retry(waiter)).await {
+            admission.advance_to(now);
+            waiter = match admission.decide(Attempt::Retry(waiter)).await {
                 Verdict::Pass(ticket) => return Ok(ticket),
                 Verdict::Reject(rejection) => return Err(rejection),
                 Verdict::Wait(waiter) => waiter,

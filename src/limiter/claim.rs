@@ -15,15 +15,18 @@ use crate::{
     store::{Charge, CheckResult, CheckStatus, Mode},
 };
 
+/// A `deny` rule has a key only to say whom it denied. It lists clients with no address under this one.
+const UNKNOWN_CLIENT: Key = Key(0);
+
 /// What a request asks of one rule: a cost, under a key.
 pub struct Claim<'a> {
-    pub rule: &'a Arc<ActiveRule>,
+    pub(super) rule: &'a Arc<ActiveRule>,
     pub key: Key,
     /// The index of the key's tier.
     pub tier: Option<usize>,
     pub cost: u64,
     /// What the rule counts once the request is decided. Nothing, if only other rules refused it.
-    pub outcome: Option<Outcome>,
+    pub(super) outcome: Option<Outcome>,
     /// What the rule said when it was last asked.
     pub(super) result: CheckResult,
     /// How long the rule makes the request wait. With a vacant turn, that is less than `result` says.
@@ -67,8 +70,7 @@ impl<'a> Claim<'a> {
             {
                 return Err(NoClaim::Skipped(error));
             }
-            // A `deny` rule has a key only to say whom it denied.
-            Err(_) if config.kind == Kind::Deny => return Ok(Self::with_key(rule, Key(0), None, facts)),
+            Err(_) if config.kind == Kind::Deny => return Ok(Self::with_key(rule, UNKNOWN_CLIENT, None, facts)),
             Err(error) => return Err(NoClaim::BadKey(error)),
         };
         let address = facts.client.filter(|client| !client.obscured).map(|client| client.address);
@@ -99,11 +101,7 @@ impl<'a> Claim<'a> {
         self.identity.as_ref().map_or_else(|| self.key.to_string(), Identity::label)
     }
 
-    pub fn tier_name(&self) -> Option<&'a str> {
-        Some(&self.rule.config.budget()?.tiers[self.tier?].name)
-    }
-
-    /// Whether what the rule says counts, and is no dry run.
+    /// False if the rule is in a dry run.
     pub(super) fn is_enforced(&self) -> bool {
         !self.rule.config.dry_run
     }
@@ -169,6 +167,7 @@ impl<'a> Claim<'a> {
         {
             return self.permit_of(PermitKind::Reservation { amount: self.cost, before });
         }
+        // There is nothing to set aside for `app_time` or an unlimited tier, but the answer is still followed.
         self.permit_of(PermitKind::Reservation { amount: 0, before: 0 })
     }
 

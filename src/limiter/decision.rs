@@ -1,7 +1,7 @@
 //! What was decided about a request, for logs, metrics and reports.
 
 use super::{claim::Claim, outcome::Outcome};
-use crate::algorithm::Timestamp;
+use crate::{algorithm::Timestamp, config::Rule, request::Key};
 
 pub struct Decision<'d, 'a> {
     /// When it was made, which is after any wait for other requests and before any hold.
@@ -9,6 +9,32 @@ pub struct Decision<'d, 'a> {
     pub outcome: Outcome,
     /// The name of the rule that the outcome is down to.
     pub rule: Option<&'a str>,
-    /// One for each rule that applies, in the order of the rules.
-    pub claims: &'d [Claim<'a>],
+    pub(super) claims: &'d [Claim<'a>],
+}
+
+/// One rule's part in a decision.
+pub struct RuleDecision<'a> {
+    pub rule: &'a Rule,
+    /// The rule's position in the file.
+    pub index: usize,
+    pub key: Key,
+    /// The position of the key's tier in the rule.
+    pub tier: Option<usize>,
+    pub cost: u64,
+    /// `None` if only other rules refused the request.
+    pub outcome: Option<Outcome>,
+}
+
+impl<'a> Decision<'_, 'a> {
+    /// One for each rule that applies, in the order of the file.
+    pub fn rules(&self) -> impl Iterator<Item = RuleDecision<'a>> {
+        self.claims.iter().map(|claim| RuleDecision {
+            rule: &claim.rule.config,
+            index: claim.rule.index,
+            key: claim.key,
+            tier: claim.tier,
+            cost: claim.cost,
+            outcome: claim.outcome,
+        })
+    }
 }

@@ -12,7 +12,7 @@ pub enum Outcome {
     Banned,
     /// Redis is down and `on_error` is "refuse", or Penstock is shutting down.
     Unavailable,
-    /// It never reached the rules.
+    /// It was rejected before the rules decided it, or its client left before then.
     Undecided,
 }
 

@@ -46,10 +46,11 @@ impl Permit {
         }
     }
 
-    /// Turns a reservation into a charge of `cost`. With Redis, the task that it gives does that.
+    /// Turns a reservation into a charge of `cost`. With Redis, that happens in the returned task.
     pub fn settle(&mut self, cost: u64, now: Timestamp) -> Option<JoinHandle<()>> {
         // The reservation lasts until the store has the charge, or the key would for a moment have neither.
-        let reservation = Self { rule: self.rule.clone(), kind: self.take(), ..*self };
+        let reservation =
+            Self { rule: self.rule.clone(), key: self.key, tier: self.tier, cost: self.cost, kind: self.take() };
         if cost == 0 {
             return None;
         }

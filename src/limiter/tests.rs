@@ -134,7 +134,7 @@ fn hanging_up_while_held_drains_no_shared_budget() {
         send(&limiter, 1, START).unwrap();
         for _ in 0..60 {
             let mut ticket = request(1, "GET /").ticket(&limiter, START).unwrap();
-            assert!(ticket.turn() > START, "it is held");
+            assert!(ticket.send_at() > START, "it is held");
             ticket.on_end_at(START);
         }
         assert_eq!((2..20).map(|client| passed(&limiter, client, 1, START)).sum::<usize>(), 4);

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use http_body::Frame;
+use tokio::task::JoinHandle;
 
 use super::{
     hold_limits::HoldSlot,
@@ -22,7 +23,7 @@ use crate::{
 /// 4. The end of that body frees its places. So does dropping the ticket, at any point.
 pub struct Ticket {
     permits: Vec<Permit>,
-    turn: Timestamp,
+    send_at: Timestamp,
     stage: Stage,
 }
 
@@ -50,13 +51,13 @@ pub enum Reply<'a> {
 }
 
 impl Ticket {
-    pub(super) fn new(permits: Vec<Permit>, turn: Timestamp, slot: Option<HoldSlot>) -> Self {
-        Self { permits, turn, stage: Stage::Waiting { _slot: slot } }
+    pub(super) fn new(permits: Vec<Permit>, send_at: Timestamp, slot: Option<HoldSlot>) -> Self {
+        Self { permits, send_at, stage: Stage::Waiting { _slot: slot } }
     }
 
     /// When the request may be sent: the time of its decision, or the end of its hold.
-    pub fn turn(&self) -> Timestamp {
-        self.turn
+    pub fn send_at(&self) -> Timestamp {
+        self.send_at
     }
 
     /// Whether a rule needs the app's answer, or its end, even if the client leaves.
@@ -81,16 +82,7 @@ impl Ticket {
     ///
     /// The charges are made even if the future is dropped. Awaiting it waits for Redis to have them.
     pub fn on_reply(&mut self, reply: Reply<'_>, now: Timestamp) -> impl Future<Output = ()> + use<> {
-        let mut tasks = Vec::new();
-        if let Stage::Sent { at } = self.stage {
-            self.stage = Stage::Replied { body_bytes: 0 };
-            for permit in &mut self.permits {
-                if let PermitKind::Reservation { .. } = permit.kind {
-                    let cost = final_cost(permit, reply, now - at);
-                    tasks.extend(permit.settle(cost, now));
-                }
-            }
-        }
+        let tasks = self.settle(reply, now);
         async {
             for task in tasks {
                 let _ = task.await;
@@ -138,10 +130,27 @@ impl Ticket {
 
     /// The exchange is over, however far it got. It is what dropping does, on the caller's clock.
     pub fn on_end_at(&mut self, now: Timestamp) {
-        drop(self.on_reply(Reply::Unanswered, now));
+        self.settle(Reply::Unanswered, now);
         for permit in self.permits.drain(..) {
             permit.give_back_at(now);
         }
+    }
+
+    /// Charges the reservations, if the request was sent and they have not been charged yet.
+    /// Gives the tasks that are taking those charges to Redis.
+    fn settle(&mut self, reply: Reply<'_>, now: Timestamp) -> Vec<JoinHandle<()>> {
+        let mut tasks = Vec::new();
+        let Stage::Sent { at } = self.stage else { return tasks };
+        self.stage = Stage::Replied { body_bytes: 0 };
+        for permit in &mut self.permits {
+            if let PermitKind::Reservation { .. } = permit.kind {
+                let cost = final_cost(permit, reply, now - at);
+                if let Some(task) = permit.settle(cost, now) {
+                    tasks.push(task);
+                }
+            }
+        }
+        tasks
     }
 
     fn enforced(&self) -> impl Iterator<Item = &Permit> {

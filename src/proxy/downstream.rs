@@ -1,6 +1,6 @@
 //! The side that faces clients: accepting, TLS, HTTP/1 and HTTP/2, and the bounds on connections.
 //!
-//! It gives each request to a [`Handler`], and knows nothing of what that does with it.
+//! It gives each request to a [`Handler`], and sends the response that it gets back.
 
 mod accept;
 mod connection;

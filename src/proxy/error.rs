@@ -30,7 +30,7 @@ pub enum ProxyError {
     #[error("the request's body is incomplete")]
     BodyBroken,
     #[error("the app is busy")]
-    Busy,
+    Overloaded,
     #[error("the app cannot be reached")]
     Unreachable(#[source] io::Error),
     #[error("the app did not give a valid answer")]
@@ -57,7 +57,7 @@ impl ProxyError {
             Self::UnsupportedExpectation => StatusCode::EXPECTATION_FAILED,
             Self::BodyTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Self::BodyStalled => StatusCode::REQUEST_TIMEOUT,
-            Self::Busy => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
             Self::Unreachable(error) if error.kind() == io::ErrorKind::TimedOut => StatusCode::GATEWAY_TIMEOUT,
             Self::Unreachable(_) | Self::BadResponse(_) => StatusCode::BAD_GATEWAY,
             Self::ResponseTimeout => StatusCode::GATEWAY_TIMEOUT,

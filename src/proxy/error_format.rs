@@ -6,7 +6,8 @@ use http::{HeaderMap, HeaderValue, Method, Response, header, request::Parts};
 use super::error::ProxyError;
 use crate::limiter::Limiter;
 
-/// It is kept apart from the request, which has gone to the app by the time that an error is known.
+/// The parts of a request that shape an error response. They are copied, because the request may
+/// have gone to the app by the time that an error is known.
 pub struct ErrorFormat {
     is_head: bool,
     accept: Option<HeaderValue>,

@@ -13,7 +13,7 @@ use super::{
     error_format::ErrorFormat,
     request_body::RequestBody,
     response_body::ResponseBody,
-    upstream::{self, Affinity, ClientHop, Place},
+    upstream::{self, Affinity, ClientHop, UpstreamPlace},
     worker::{Worker, WorkerGeneration},
 };
 use crate::{
@@ -43,7 +43,7 @@ enum NotForwarded {
 
 /// What a client connection's exchanges keep from one to the next.
 #[derive(Default)]
-pub struct Carried {
+pub struct PerConnection {
     /// The peer's address, as forwarding headers have it.
     peer_value: OnceCell<HeaderValue>,
     affinity: Affinity,
@@ -65,7 +65,7 @@ impl Exchange {
         let upstream = &generation.upstreams[route];
 
         // A request that can never be forwarded is turned away before it is charged.
-        body.limit_to(upstream.route.upstream.max_body)?;
+        body.limit_to(upstream.settings().max_body)?;
         self.connection.check_room_to_follow()?;
 
         // While rules hold the request its body is read ahead, or a client that leaves would go
@@ -77,13 +77,13 @@ impl Exchange {
 
         // The fair queue comes after every hold, so that no place is spent on waiting.
         let mut place = None;
-        let mut now = ticket.turn();
+        let mut now = ticket.send_at();
         if upstream.has_places() {
             place = Some(Box::pin(upstream.wait_for_place(self.client, &mut body, limiter)).await?);
             now = limiter.now();
         }
 
-        // Where places, answers or time are counted, hanging up must dodge nothing.
+        // If places, answers or time are counted, a client must not escape the count by hanging up.
         let request = Request::from_parts(head, body);
         if place.is_some() || ticket.must_follow() {
             Ok(self.forward_even_if_dropped(request, route, ticket, place, now).await?)
@@ -98,7 +98,7 @@ impl Exchange {
         request: Request<RequestBody>,
         route: usize,
         ticket: Ticket,
-        place: Option<Place>,
+        place: Option<UpstreamPlace>,
         now: Timestamp,
     ) -> impl Future<Output = Result<Response<ResponseBody>, ProxyError>> + use<> {
         let exchange = self.clone();
@@ -129,7 +129,7 @@ impl Exchange {
 
         ticket.on_send(sent_at);
         let result =
-            upstream::send(pool, request, &self.connection.carried.affinity, self.client.address, sent_at).await;
+            upstream::send(pool, request, &self.connection.per_connection.affinity, self.client.address, sent_at).await;
         let now = generation.limiter.now();
         let reply = match &result {
             Ok((response, _)) => Reply::Answered(response.status(), response.headers()),
@@ -156,7 +156,7 @@ impl Exchange {
         ClientHop {
             client: self.client.address,
             peer: peer.address,
-            peer_value: self.connection.carried.peer_value.get_or_init(|| upstream::address_value(peer.address)),
+            peer_value: self.connection.per_connection.peer_value.get_or_init(|| upstream::address_value(peer.address)),
             is_trusted: self.current.generation.config.policy.client.trusted_proxies.contains(peer.address),
             is_secure: peer.is_secure,
         }
@@ -200,7 +200,7 @@ impl<T: Into<ProxyError>> From<T> for NotForwarded {
 }
 
 impl Handler for Worker {
-    type Carried = Carried;
+    type PerConnection = PerConnection;
     type Body = ResponseBody;
 
     async fn handle(

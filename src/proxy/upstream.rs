@@ -9,7 +9,7 @@ mod pool;
 mod send;
 
 pub use active::ActiveUpstream;
-pub use fair_queue::Place;
+pub use fair_queue::UpstreamPlace;
 pub use headers::{ClientHop, HeaderPolicy, address_value, prepare_request, prepare_response};
 pub use lease::{Affinity, LeasedBody};
 pub use pool::Pool;

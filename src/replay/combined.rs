@@ -176,7 +176,8 @@ mod tests {
             [("192.0.2.1, ", ""), ("192.0.2.1,", ""), ("", r#" "192.0.2.1""#), ("", r#" "-" "-" "192.0.2.1""#)]
         {
             let line = read(format!("{before}10.0.0.1 {request}{after}").as_bytes()).unwrap();
-            assert!(line.peer.to_string() == "10.0.0.1" && line.headers[&X_FORWARDED_FOR] == "192.0.2.1");
+            assert!(line.peer.to_string() == "10.0.0.1");
+            assert!(line.headers[&X_FORWARDED_FOR] == "192.0.2.1");
         }
     }
 

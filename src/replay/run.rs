@@ -183,7 +183,7 @@ impl Run {
         }
 
         let is_retry = matches!(attempt, Attempt::Retry(_));
-        let admission = limiter.admission(&facts, |rule| {
+        let admission = limiter.admission(&facts, *now, |rule| {
             claim(rule, &needs[rule.index], line, &facts, &mut tally.rules[rule.index], is_retry)
         });
         let mut admission = match admission {
@@ -194,24 +194,24 @@ impl Run {
             }
         };
         // A detached limiter has nothing to wait for.
-        let next = match admission.decide(*now, attempt).now_or_never()? {
+        let next = match admission.decide(attempt).now_or_never()? {
             Verdict::Wait(waiter) => return Some(Next::Wait(waiter)),
             Verdict::Pass(ticket) => Some(Next::Send(ticket)),
             Verdict::Reject(_) => None,
         };
-        tally.note_decision(&facts, client, &admission.decision());
+        tally.note_decision(&facts, client, &admission.decision(), limiter);
         next
     }
 
     /// Plans the rest of a request that has passed.
     fn send(&mut self, mut ticket: Ticket, line: LoggedRequest) {
-        let turn = ticket.turn();
+        let send_at = ticket.send_at();
         match line.left_after.map(|stay| line.time + stay) {
-            Some(left) if left < turn => self.plan(left, Event::End(ticket)),
+            Some(left) if left < send_at => self.plan(left, Event::End(ticket)),
             _ if ticket.is_empty() => {}
             _ => {
-                ticket.on_send(turn);
-                self.plan(turn + line.duration.unwrap_or_default(), Event::Reply(ticket, line.into()));
+                ticket.on_send(send_at);
+                self.plan(send_at + line.duration.unwrap_or_default(), Event::Reply(ticket, line.into()));
             }
         }
     }

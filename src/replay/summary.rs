@@ -167,18 +167,18 @@ impl Tally {
         self.coarse += u64::from(line.coarse);
     }
 
-    pub fn note_decision(&mut self, facts: &Facts<'_>, client: Client, decision: &Decision<'_, '_>) {
-        for claim in decision.claims {
+    pub fn note_decision(&mut self, facts: &Facts<'_>, client: Client, decision: &Decision<'_, '_>, limiter: &Limiter) {
+        for claim in decision.rules() {
             let held = claim.outcome == Some(Outcome::Held);
             let refused = claim.outcome.is_some_and(Outcome::is_refusal);
-            let rule = &mut self.rules[claim.rule.index];
+            let rule = &mut self.rules[claim.index];
             rule.matched += 1;
             rule.held += u64::from(held);
             rule.refused += u64::from(refused);
             let own = rule.clients.entry(client.network).or_default();
             own.held |= held;
             own.refused |= refused;
-            if let Some(balance) = claim.rule.balance(claim.key, claim.tier, decision.time) {
+            if let Some(balance) = limiter.rules()[claim.index].balance(claim.key, claim.tier, decision.time) {
                 own.peak = own.peak.max(((balance.size - balance.remaining) * 100).div_ceil(balance.size) as u8);
             }
         }
@@ -188,19 +188,21 @@ impl Tally {
     /// Notes a request that a rule cannot key, and so turns away with 400.
     pub fn note_bad_key(&mut self, facts: &Facts<'_>, client: Client, rule: usize, now: Timestamp) {
         let rule = &mut self.rules[rule];
-        (rule.matched, rule.refused) = (rule.matched + 1, rule.refused + 1);
+        rule.matched += 1;
+        rule.refused += 1;
         rule.clients.entry(client.network).or_default().refused = true;
         self.note_request(facts, client, true, now);
     }
 
     fn note_request(&mut self, facts: &Facts<'_>, client: Client, refused: bool, now: Timestamp) {
-        let (own, interval) = (
-            self.clients.entry(client.network).or_default(),
-            self.minutes.entry(now.since_epoch() / MINUTE).or_default(),
-        );
-        (self.decided, own.requests, interval.requests) = (self.decided + 1, own.requests + 1, interval.requests + 1);
+        let own = self.clients.entry(client.network).or_default();
+        let interval = self.minutes.entry(now.since_epoch() / MINUTE).or_default();
+        self.decided += 1;
+        own.requests += 1;
+        interval.requests += 1;
         if refused {
-            (own.refused, interval.refused) = (own.refused + 1, interval.refused + 1);
+            own.refused += 1;
+            interval.refused += 1;
             let agent = facts
                 .headers
                 .get(header::USER_AGENT)
@@ -274,7 +276,7 @@ impl Tally {
                 self.without_client > 0,
                 format!(
                     "{} lines come from a trusted proxy and name no client. Each proxy counts as one client, so figures by address \
-                 are wrong for them. LogFile X-Forwarded-For.",
+                 are wrong for them. Log X-Forwarded-For.",
                     self.without_client
                 ),
             ),

@@ -204,6 +204,7 @@ mod tests {
     fn a_wildcard_host_covers_names_beneath_it_only() {
         let pattern: HostPattern = "*.Example.com.".parse().unwrap();
         assert!(pattern.matches("a.b.example.com"));
-        assert!(!pattern.matches("example.com") && !pattern.matches("badexample.com"));
+        assert!(!pattern.matches("example.com"));
+        assert!(!pattern.matches("badexample.com"));
     }
 }

@@ -47,7 +47,7 @@ pub(super) trait Backend: Send + Sync {
     /// Applies an adjustment and then drops `guard`, at once or in the task that it returns.
     fn adjust(
         &self,
-        table: &TableHandle,
+        handle: &TableHandle,
         key: Key,
         adjustment: Adjustment,
         now: Timestamp,
@@ -55,7 +55,7 @@ pub(super) trait Backend: Send + Sync {
     ) -> Option<JoinHandle<()>>;
 
     /// Brings a key's record up to date with what other nodes have done.
-    fn refresh<'a>(&'a self, table: &'a TableHandle, key: Key, now: Timestamp) -> BackendFuture<'a, ()>;
+    fn refresh<'a>(&'a self, handle: &'a TableHandle, key: Key, now: Timestamp) -> BackendFuture<'a, ()>;
 
     /// Forgets a key. True if it was known.
     fn remove<'a>(&'a self, table: &'a Table, key: Key) -> BackendFuture<'a, bool>;

@@ -43,13 +43,13 @@ impl Backend for Memory {
 
     fn adjust(
         &self,
-        table: &TableHandle,
+        handle: &TableHandle,
         key: Key,
         adjustment: Adjustment,
         now: Timestamp,
         guard: Box<dyn Send>,
     ) -> Option<JoinHandle<()>> {
-        table.adjust(key, adjustment, now);
+        handle.adjust(key, adjustment, now);
         drop(guard);
         None
     }

@@ -90,7 +90,7 @@ impl Record {
     }
 }
 
-/// A record as a table stores it. A bucket's key that was never banned needs no allocation.
+/// A record as a table stores it. A bucket's key needs no allocation unless it has a ban or a cached refusal.
 pub(super) enum PackedRecord {
     Inline { mark: u64, meter: u32, refused: bool },
     Boxed(Box<Record>),

@@ -89,31 +89,31 @@ impl Backend for Redis {
 
     fn adjust(
         &self,
-        table: &TableHandle,
+        handle: &TableHandle,
         key: Key,
         adjustment: Adjustment,
         now: Timestamp,
         guard: Box<dyn Send>,
     ) -> Option<JoinHandle<()>> {
         let session = self.session.clone();
-        let table = table.clone();
+        let handle = handle.clone();
         let (operation, cost) = match adjustment {
             Adjustment::Settle { cost } => (Operation::Settle, cost),
             Adjustment::Refund { cost, charged } => (Operation::Refund { age: now - charged }, cost),
         };
         Some(self.thread.spawn(async move {
-            let result = run(&session, operation, &[plain_charge(&table, key, cost)], now).await;
+            let result = run(&session, operation, &[plain_charge(&handle, key, cost)], now).await;
             // A cost must count somewhere. A refund that is lost errs on the strict side.
             if result.is_err() && matches!(adjustment, Adjustment::Settle { .. }) {
-                table.adjust(key, adjustment, session.redis_clock.at(now));
+                handle.adjust(key, adjustment, session.redis_clock.at(now));
             }
             drop(guard);
         }))
     }
 
-    fn refresh<'a>(&'a self, table: &'a TableHandle, key: Key, now: Timestamp) -> BackendFuture<'a, ()> {
+    fn refresh<'a>(&'a self, handle: &'a TableHandle, key: Key, now: Timestamp) -> BackendFuture<'a, ()> {
         later(async move {
-            run(&self.session, Operation::Read, &[plain_charge(table, key, 0)], now).await?;
+            run(&self.session, Operation::Read, &[plain_charge(handle, key, 0)], now).await?;
             Ok(())
         })
     }
@@ -124,8 +124,7 @@ impl Backend for Redis {
     }
 
     fn set_ban(&self, network: IpNet, span: Option<Span>, _: Timestamp) -> BackendFuture<'_, ()> {
-        // To the script, a ban that ends at once is one that is lifted.
-        later(self.session.set_ban(network, span.unwrap_or_default()))
+        later(self.session.set_ban(network, span))
     }
 
     fn health(&self) -> Health {

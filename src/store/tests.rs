@@ -1,4 +1,4 @@
-use std::thread;
+use std::{fs, os::unix::fs::symlink, thread};
 
 use super::{snapshot::Unreadable, *};
 use crate::algorithm::{Bucket, DAY, HOUR, MICROSECOND, MINUTE, Meter, SECOND, Window};
@@ -139,4 +139,26 @@ fn any_cut_or_flipped_byte_is_found() {
             [Err(Unreadable::Corrupt), Err(Unreadable::Corrupt)]
         );
     }
+}
+
+#[test]
+fn a_save_that_fails_half_way_leaves_the_old_file_and_is_made_up_for() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("state");
+    let (store, [bucket, _]) = two_rules();
+    let file = StateFile::open(&path, &store, START).unwrap();
+    status(charge(&bucket, 1, 1), START);
+    file.save(&store, START);
+    let good = fs::read(&path).unwrap();
+
+    status(charge(&bucket, 1, 1), START);
+    symlink("/dev/full", folder.path().join("state.new")).unwrap();
+    file.save(&store, START);
+    assert_eq!(fs::read(&path).unwrap(), good);
+    assert!(!store.health().up);
+
+    file.save(&store, START);
+    assert_eq!(reopened(&fs::read(&path).unwrap(), START).0, 8);
+    assert!(store.health().up);
+    assert_eq!(store.health().errors, 1);
 }

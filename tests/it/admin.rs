@@ -70,7 +70,8 @@ fn bad_input_to_the_api_is_named() {
         ("other", "", 404, "no such path"),
     ] {
         let answer = proxy.api(name, body);
-        assert!(answer.status() == status && answer.text().contains(cause), "{body}: {}", answer.text());
+        assert!(answer.status() == status, "{body}: {}", answer.text());
+        assert!(answer.text().contains(cause), "{body}: {}", answer.text());
     }
 }
 
@@ -83,9 +84,11 @@ fn an_operator_sees_who_is_refused_and_lets_them_back_in() {
     assert_eq!(proxy.passes(5, "GET /?key=hunter2"), 2);
 
     let listed = json("status")["rules"][1]["most_refused"][0].clone();
-    assert!(listed["refused"] == 3 && listed["banned_for"].as_u64() > Some(86_400));
+    assert!(listed["refused"] == 3);
+    assert!(listed["banned_for"].as_u64() > Some(86_400));
     let fingerprint = listed["key"].as_str().unwrap();
-    assert!(cli("status").contains(fingerprint) && !cli("status").contains("hunter2"));
+    assert!(cli("status").contains(fingerprint));
+    assert!(!cli("status").contains("hunter2"));
     for key in ["hunter2", fingerprint] {
         assert_eq!(json(&format!("inspect {key}"))["rules"][0]["remaining"], 0);
     }
@@ -110,7 +113,8 @@ fn a_command_that_reaches_nothing_says_what_it_tried() {
         [(&without_admin, "health", listen), (&with_admin, "health", admin), (&with_admin, "status", admin)]
     {
         let output = penstock(folder_with(config).path()).arg(name).output().unwrap();
-        assert!(output.status.code() == Some(1) && both_outputs(&output).contains(&tried.to_string()));
+        assert!(output.status.code() == Some(1));
+        assert!(both_outputs(&output).contains(&tried.to_string()));
     }
     run(penstock(Proxy::start(&without_admin).folder.path()).arg("health"));
 }
@@ -143,18 +147,16 @@ fn a_clients_text_stays_text_and_its_key_stays_out_of_every_log() {
         eventually("both are logged", || read("access.log").lines().count() == 2);
         proxy.process.wait_for("refusing");
         let all = [read("access.log"), proxy.process.output(), proxy.api("status", "").text()].concat();
-        assert!(
-            !all.contains("hunter2")
-                && !all.contains("<script>")
-                && !all.contains(|c: char| c.is_control() && c != '\n'),
-            "{all}"
-        );
+        assert!(!all.contains("hunter2"), "{all}");
+        assert!(!all.contains("<script>"), "{all}");
+        assert!(!all.contains(|c: char| c.is_control() && c != '\n'), "{all}");
         let expected = if format == "text" {
             r#""\x22q\x22 \x5C \xC2\x9B31m" rule=p outcome=refused"#
         } else {
             r#""\"q\" \\ \u009b31m""#
         };
-        assert!(read("access.log").contains(expected) && read("access.log").contains("?a=1&key=***"), "{all}");
+        assert!(read("access.log").contains(expected), "{all}");
+        assert!(read("access.log").contains("?a=1&key=***"), "{all}");
 
         fs::rename(proxy.path("access.log"), proxy.path("rotated")).unwrap();
         proxy.process.signal(Signal::HUP);

@@ -46,10 +46,9 @@ fn what_cannot_start_ends_with_one_clear_line() {
     ] {
         let output = penstock(folder.path()).args(line.split_whitespace()).output().unwrap();
         let said = both_outputs(&output);
-        assert!(
-            output.status.code() == Some(status) && said.lines().count() == 1 && said.contains(cause),
-            "{line}: {said}"
-        );
+        assert!(output.status.code() == Some(status), "{line}: {said}");
+        assert!(said.lines().count() == 1, "{line}: {said}");
+        assert!(said.contains(cause), "{line}: {said}");
     }
 }
 
@@ -100,7 +99,8 @@ fn explain_shows_the_keys_that_real_requests_get() {
         "post does not apply: its `match` does not hold for the method",
         "pages does not apply: its `except` holds",
     ] {
-        assert!(text.contains(part) && !text.contains("hunter2"), "{text}");
+        assert!(text.contains(part), "{text}");
+        assert!(!text.contains("hunter2"), "{text}");
     }
     let json: Value = serde_json::from_str(&run(penstock(proxy.folder.path()).args(arguments).arg("--json"))).unwrap();
     proxy.passes(2, "GET /a.css\nAuthorization: Bearer hunter2");
@@ -117,7 +117,8 @@ fn the_demo_draws_its_picture_serves_its_curl_line_and_keeps_nothing() {
     let address = demo.output().split_once("curl -i http://").unwrap().1.split('/').next().unwrap().parse().unwrap();
     assert_eq!([(); 4].map(|()| connect(address).ask("GET /try").status()), [200, 200, 200, 429]);
     demo.signal(Signal::INT);
-    assert!(demo.wait().success() && folder.path().read_dir().unwrap().next().is_none());
+    assert!(demo.wait().success());
+    assert!(folder.path().read_dir().unwrap().next().is_none());
 }
 
 #[test]
@@ -131,6 +132,7 @@ fn completions_name_the_commands() {
 fn a_flag_that_would_be_ignored_is_an_error() {
     for line in ["demo --once --limit 1/s", "--listen :1 demo --once", "suggest log --key global"] {
         let output = penstock(&std::env::temp_dir()).args(line.split(' ')).output().unwrap();
-        assert!(output.status.code() == Some(2) && both_outputs(&output).contains("does not use --"), "{line}");
+        assert!(output.status.code() == Some(2), "{line}");
+        assert!(both_outputs(&output).contains("does not use --"), "{line}");
     }
 }

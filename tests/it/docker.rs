@@ -92,16 +92,14 @@ fn the_image_is_small_and_runs_from_variables(stack: &Stack) {
     for mount in ["", &folder] {
         let said =
             both_outputs(&stack.command(&format!("docker run --rm --network none {mount} NAME")).output().unwrap());
-        assert!(said.lines().count() == 1 && said.contains("PENSTOCK_UPSTREAM"), "{said}");
+        assert!(said.lines().count() == 1, "{said}");
+        assert!(said.contains("PENSTOCK_UPSTREAM"), "{said}");
     }
     stack.docker("run -d --name NAME-plain --network none --read-only --cpus 1 -e PENSTOCK_UPSTREAM=127.0.0.1:1 -e PENSTOCK_LIMIT=1/s NAME");
     let log = || both_outputs(&stack.command("docker logs NAME-plain").output().unwrap());
     eventually("it starts", || log().contains("listening on"));
-    assert!(
-        log().contains("threads: 1,") && log().contains("keeping counts in /var/lib/penstock/state-8080"),
-        "{}",
-        log()
-    );
+    assert!(log().contains("threads: 1,"), "{}", log());
+    assert!(log().contains("keeping counts in /var/lib/penstock/state-8080"), "{}", log());
     assert_eq!(
         (stack.docker("exec NAME-plain penstock health"), stack.docker("inspect -f {{.Config.User}} NAME-plain")),
         ("ok".into(), "65532:65532".into())

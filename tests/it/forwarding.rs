@@ -62,7 +62,8 @@ fn an_answer_keeps_its_cookies_and_loses_what_was_about_its_connection() {
     );
     let answer = before(&app).ask("GET /");
     assert_eq!(answer.headers("set-cookie"), ["a=1", "b=2; Expires=Wed, 09 Jun 2100 10:18:14 GMT", "c=3"]);
-    assert!(answer.head.contains("Set-Cookie:") && answer.text() == "hi");
+    assert!(answer.head.contains("Set-Cookie:"));
+    assert!(answer.text() == "hi");
     assert_eq!(["content-length", "x-hop", "connection"].map(|name| answer.header(name)), [None; 3]);
 }
 
@@ -76,9 +77,8 @@ fn answers_without_a_body_leave_the_connection_usable() {
     let requests = ["HEAD /once?size=7", "GET /?status=204", "GET /?status=304", "HEAD /once", "HEAD /down", "GET /"];
     let answers = requests.map(|request| wire.ask(request));
     assert_eq!(answers.each_ref().map(Message::status), [200, 204, 304, 429, 502, 200]);
-    assert!(
-        answers.iter().all(|answer| answer.head.starts_with("HTTP/1.1")) && answers[0].number("content-length") == 7
-    );
+    assert!(answers.iter().all(|answer| answer.head.starts_with("HTTP/1.1")));
+    assert!(answers[0].number("content-length") == 7);
 }
 
 #[test]

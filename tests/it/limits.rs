@@ -14,7 +14,8 @@ fn a_client_over_its_limit_is_told_truly_when_to_come_back() {
     assert_eq!(answers.iter().map(Message::status).collect::<Vec<_>>(), [200, 200, 200, 429]);
     let refusal = &answers[3];
     let exact: f64 = refusal.header("x-retry-in").unwrap().trim_end_matches('s').parse().unwrap();
-    assert!(exact <= 20.0 && exact >= 20.0 - started.elapsed().as_secs_f64(), "{exact}");
+    assert!(exact <= 20.0, "{exact}");
+    assert!(exact >= 20.0 - started.elapsed().as_secs_f64(), "{exact}");
     assert_eq!(refusal.number("retry-after"), exact.ceil() as u64);
     assert_eq!((refusal.header("cache-control"), refusal.text().as_str()), (Some("no-store"), "Too Many Requests"));
     assert_eq!(proxy.status_from(2, "GET /"), 200);
@@ -109,7 +110,8 @@ fn a_missing_or_doubled_key_gets_400_that_names_it() {
     let proxy = Proxy::before(&app, "rule.a = { limit = '9/h', key = 'header:X-Key', on_missing_key = 'refuse' }");
     for (request, cause) in [("GET /", "header:x-key is missing"), ("GET /\nX-Key: a\nX-Key: b", "sent twice")] {
         let answer = proxy.ask(request);
-        assert!(answer.status() == 400 && answer.text().contains(cause), "{answer:?}");
+        assert!(answer.status() == 400, "{answer:?}");
+        assert!(answer.text().contains(cause), "{answer:?}");
     }
 }
 

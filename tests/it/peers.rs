@@ -93,10 +93,8 @@ fn h2load_gets_exactly_the_limit() {
     let (app, certificate) = (App::start(), Certificate::new("localhost"));
     let proxy = Proxy::before(&app, &format!("{}; rule.a.limit = '300/day'", certificate.config()));
     let report = run(&mut command(&format!("h2load -n 2000 -c 4 -m 50 https://{}/", proxy.tls_address())));
-    assert!(
-        report.contains("Application protocol: h2") && report.contains("300 2xx, 0 3xx, 1700 4xx, 0 5xx"),
-        "{report}"
-    );
+    assert!(report.contains("Application protocol: h2"), "{report}");
+    assert!(report.contains("300 2xx, 0 3xx, 1700 4xx, 0 5xx"), "{report}");
 }
 
 #[test]
@@ -144,7 +142,8 @@ fn keys_load_as_openssl_writes_them() {
             + &fs::read_to_string(Certificate::new("issuer").file("pem")).unwrap();
         fs::write(folder.path().join("all.pem"), (key.clone() + &chain).replace('\n', "\r\n")).unwrap();
         let proxy = Proxy::in_folder(folder);
-        assert!(key.contains(label) && run(curl().arg(format!("https://{}/", proxy.tls_address()))) == "xx");
+        assert!(key.contains(label));
+        assert!(run(curl().arg(format!("https://{}/", proxy.tls_address()))) == "xx");
     }
 }
 

@@ -1,6 +1,6 @@
 //! Places in flight, answers that are counted, and clients that hang up.
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::{net::Shutdown, sync::atomic::Ordering::SeqCst};
 
 use crate::support::*;
 
@@ -14,8 +14,10 @@ fn abandoned_jobs_keep_their_places_until_the_app_is_done() {
             let mut wire = connect(proxy.address);
             wire.send("GET /?gate");
             app.wait_for_running(running);
+            // The proxy closes its side once it has seen the client leave.
+            wire.0.get_ref().shutdown(Shutdown::Write).unwrap();
+            assert_eq!(wire.rest(), "");
         }
-        pause(200);
         let refusal = proxy.ask("GET /?gate");
         assert_eq!(refusal.status(), status);
         assert_eq!(refusal.number("retry-after"), 1);

@@ -72,10 +72,10 @@ fn sandbox() {
         &[("localhost:3000", production.address.to_string()), ("localhost:3001", sandbox.address.to_string())],
     );
     let statuses = at_once(60, |_| proxy.status("GET /?sleep=20\nHost: sandbox.example.com"));
-    assert!(count(&statuses, 200) >= 20 && count(&statuses, 429) >= 20);
-    assert!(
-        sandbox.state.most_running.load(std::sync::atomic::Ordering::SeqCst) <= 2 && production.requests().is_empty()
-    );
+    assert!(count(&statuses, 200) >= 20);
+    assert!(count(&statuses, 429) >= 20);
+    assert!(sandbox.state.most_running.load(std::sync::atomic::Ordering::SeqCst) <= 2);
+    assert!(production.requests().is_empty());
     assert_eq!(proxy.passes(100, "GET /"), 100);
 }
 

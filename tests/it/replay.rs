@@ -43,7 +43,8 @@ fn logs_as_they_are_give_what_a_clean_one_does() {
 
     let piped =
         run(penstock(folder.path()).args(["replay", "-"]).stdin(fs::File::open(folder.path().join("old.gz")).unwrap()));
-    assert!(piped.starts_with("50 lines, 0 skipped. 32 requests would be refused.") && piped.contains('█'), "{piped}");
+    assert!(piped.starts_with("50 lines, 0 skipped. 32 requests would be refused."), "{piped}");
+    assert!(piped.contains('█'), "{piped}");
 }
 
 #[test]
@@ -79,6 +80,7 @@ fn what_a_log_cannot_tell_is_said_and_never_reads_as_zero() {
         "cannot decide key: the authorization header",
         "cannot decide time: the log has no durations",
         "name no client",
+        "Log X-Forwarded-For.",
         "whole seconds",
     ] {
         assert!(text.contains(part), "{text}");
@@ -91,10 +93,8 @@ fn a_file_that_is_no_log_shows_its_first_line_and_the_formats() {
     fs::write(folder.path().join("log"), "[error] \x1b[31mboom\nmore\n").unwrap();
     for name in ["replay", "suggest"] {
         let output = penstock(folder.path()).args([name, "log"]).output().unwrap();
-        assert!(
-            !output.status.success()
-                && ["[error] \\x1b[31mboom", "Caddy"].iter().all(|part| both_outputs(&output).contains(part))
-        );
+        assert!(!output.status.success());
+        assert!(["[error] \\x1b[31mboom", "Caddy"].iter().all(|part| both_outputs(&output).contains(part)));
     }
 }
 
@@ -121,7 +121,8 @@ fn penstocks_own_log_replays_to_the_same_verdicts() {
     let live = proxy.api("status", "").json();
     let folder = proxy.stop(Signal::TERM);
     let report = replay(folder.path(), &["log"]);
-    assert!(refused > 30 && report["refused"] == refused, "{refused}: {report}");
+    assert!(refused > 30, "{refused}: {report}");
+    assert!(report["refused"] == refused, "{refused}: {report}");
     for rule in live["rules"].as_array().unwrap() {
         let replayed = &report["rules"][rule["name"].as_str().unwrap()];
         assert_eq!([&replayed["refused"], &replayed["held"]], [&rule["refused"], &rule["held"]], "{rule}");
@@ -164,7 +165,8 @@ fn suggest_stops_hammering_and_spares_visitors_and_the_sites_own_calls() {
     let file = run(penstock(folder.path())
         .args(["suggest", "--upstream", "app:80", "-"])
         .stdin(fs::File::open(folder.path().join("log")).unwrap()));
-    assert!(file.contains("would have refused 890 of 960") && !file.contains("thin"), "{file}");
+    assert!(file.contains("would have refused 890 of 960"), "{file}");
+    assert!(!file.contains("thin"), "{file}");
     fs::write(folder.path().join("penstock.toml"), &file).unwrap();
     let report = replay(folder.path(), &["log"]);
     assert_eq!((&report["refused"], report["most_refused"].as_array().unwrap().len()), (&json!(890), 1), "{file}");

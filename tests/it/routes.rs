@@ -54,7 +54,8 @@ fn a_list_is_balanced_and_a_member_that_is_down_is_passed_over() {
         other.address
     ));
     assert!((0..20).all(|_| connect(proxy.address).post("POST /", "body").number("x-received") == 4));
-    assert!(one.requests().len() >= 6 && other.requests().len() >= 6);
+    assert!(one.requests().len() >= 6);
+    assert!(other.requests().len() >= 6);
 }
 
 #[test]
@@ -63,7 +64,8 @@ fn an_app_that_is_down_or_late_is_named_in_the_log_only_and_found_again() {
     let proxy =
         Proxy::start(&format!("upstream = {{ url = 'localhost:{port}', response_timeout = '2s' }}; {NO_LIMIT}"));
     let answer = proxy.ask("GET /");
-    assert!(answer.status() == 502 && !format!("{answer:?}{}", answer.text()).contains(&port.to_string()));
+    assert!(answer.status() == 502);
+    assert!(!format!("{answer:?}{}", answer.text()).contains(&port.to_string()));
     proxy.process.wait_for(&format!("http://localhost:{port}: Connection refused"));
     let _app = App::on(port);
     assert_eq!(

@@ -103,11 +103,8 @@ fn systemd_accepts_the_unit() {
         .replace("/usr/local/bin/penstock", BINARY);
     fs::write(folder.path().join("penstock.service"), unit).unwrap();
     let output = command("systemd-analyze verify").arg(folder.path().join("penstock.service")).output().unwrap();
-    assert!(
-        output.status.success() && !both_outputs(&output).contains("penstock.service"),
-        "{}",
-        both_outputs(&output)
-    );
+    assert!(output.status.success(), "{}", both_outputs(&output));
+    assert!(!both_outputs(&output).contains("penstock.service"), "{}", both_outputs(&output));
 }
 
 #[test]

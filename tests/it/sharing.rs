@@ -46,14 +46,17 @@ fn scenarios(store: &str, nodes: usize) {
     let failures = at_once(100, |_| node(0).status("GET /login?status=401&sleep=50"));
     assert_eq!(count(&failures, 401), 5);
     let waits = [1, 2].map(|index| node(index).ask("GET /login").number("retry-after"));
-    assert!(waits[0] > 3400 && waits[1] <= waits[0] && waits[0] <= 3600, "{waits:?}");
+    assert!(waits[0] > 3400, "{waits:?}");
+    assert!(waits[1] <= waits[0], "{waits:?}");
+    assert!(waits[0] <= 3600, "{waits:?}");
 
     assert_eq!([node(0).status("GET /debt?cost=1000"), node(0).status("GET /time?sleep=300")], [200; 2]);
     assert!((36_000..=36_360).contains(&node(1).ask("GET /debt").number("retry-after")));
     assert!(node(1).ask("GET /time").number("retry-after") > 7000);
 
     let started = std::time::Instant::now();
-    assert!(passed(1, 4, "/held") == 4 && started.elapsed().as_millis() >= 900);
+    assert!(passed(1, 4, "/held") == 4);
+    assert!(started.elapsed().as_millis() >= 900);
 }
 
 fn assert_all_keys_expire(redis: &Redis) {

@@ -15,7 +15,8 @@ fn exhausted(app: &App) -> Proxy {
 
 fn fails_to_start(folder: &std::path::Path, cause: &str) {
     let output = penstock(folder).output().unwrap();
-    assert!(output.status.code() == Some(1) && both_outputs(&output).contains(cause), "{}", both_outputs(&output));
+    assert!(output.status.code() == Some(1), "{}", both_outputs(&output));
+    assert!(both_outputs(&output).contains(cause), "{}", both_outputs(&output));
 }
 
 #[test]
@@ -57,7 +58,8 @@ fn a_damaged_file_is_set_aside_and_serving_goes_on() {
     damaged.pop();
     fs::write(folder.path().join("state"), &damaged).unwrap();
     let proxy = Proxy::in_folder(folder);
-    assert!(proxy.status("GET /") == 200 && proxy.process.output().contains("is corrupt"));
+    assert!(proxy.status("GET /") == 200);
+    assert!(proxy.process.output().contains("is corrupt"));
     let aside = fs::read_dir(proxy.folder.path())
         .unwrap()
         .flatten()
@@ -86,7 +88,8 @@ fn a_file_that_cannot_be_had_is_an_error_if_named_and_a_warning_if_not() {
     );
     let folder = folder_with(&format!("upstream = '{}'; {NO_LIMIT}", app.address));
     let proxy = Proxy::launch(penstock(folder.path()).env("STATE_DIRECTORY", "/proc"), folder);
-    assert!(proxy.status("GET /") == 200 && proxy.process.output().contains("will not outlive a restart"));
+    assert!(proxy.status("GET /") == 200);
+    assert!(proxy.process.output().contains("will not outlive a restart"));
 }
 
 #[test]

@@ -4,6 +4,8 @@ use std::{io::BufReader, sync::Arc};
 
 use bytes::Bytes;
 
+use futures_util::FutureExt;
+
 use crate::support::*;
 
 fn serving(config: &str) -> (App, Certificate, Proxy) {
@@ -46,7 +48,8 @@ fn a_key_that_does_not_fit_is_an_error() {
     ));
     for arguments in [&["check"][..], &[]] {
         let output = penstock(folder.path()).args(arguments).output().unwrap();
-        assert!(output.status.code() == Some(2) && both_outputs(&output).contains("does not belong"));
+        assert!(output.status.code() == Some(2));
+        assert!(both_outputs(&output).contains("does not belong"));
     }
 }
 
@@ -177,7 +180,8 @@ async fn a_storm_of_resets_keeps_nobody_out() {
         }
         assert_eq!(proxy.status_from(2, "GET /"), 200);
     }
-    assert!(app.requests().len() <= 60 && proxy.process.memory("VmHWM") < before + (64 << 20));
+    assert!(app.requests().len() <= 60);
+    assert!(proxy.process.memory("VmHWM") < before + (64 << 20));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -199,11 +203,13 @@ async fn shutdown_waits_for_the_end_of_an_answer_that_http2_has_buffered() {
     let mut sender = certificate.http2(proxy.tls_address()).await.ready().await.unwrap();
     let mut body = sender.send_request(http2_request("GET /?size=70000"), true).unwrap().0.await.unwrap().into_body();
     proxy.process.signal(Signal::TERM);
-    pause(3000);
+    // The proxy has told the client to go once no new stream can be opened.
+    eventually("GOAWAY arrives", || sender.clone().ready().now_or_never().is_some_and(|ready| ready.is_err()));
     let mut received = 0;
     while let Some(data) = body.data().await.transpose().unwrap() {
         received += data.len();
         body.flow_control().release_capacity(data.len()).unwrap();
     }
-    assert!(received == 70_000 && proxy.process.wait().success());
+    assert!(received == 70_000);
+    assert!(proxy.process.wait().success());
 }

@@ -245,9 +245,10 @@ impl<'a> World<'a> {
             Seen::Pass(ticket) => {
                 self.coverage.passed_after_waiting += u32::from(deadline.is_some());
                 self.check_places(&claims);
-                let turn = ticket.turn();
-                let hangs_up = turn > now && self.random.u8(..3) == 0;
-                let next = if hangs_up { self.random.u64(now.as_micros()..turn.as_micros()).into() } else { turn };
+                let send_at = ticket.send_at();
+                let hangs_up = send_at > now && self.random.u8(..3) == 0;
+                let next =
+                    if hangs_up { self.random.u64(now.as_micros()..send_at.as_micros()).into() } else { send_at };
                 self.plan(next, Passed { ticket, claims, decided: now, is_sent: false, hangs_up });
             }
         }

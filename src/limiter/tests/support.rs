@@ -67,7 +67,7 @@ impl Request {
     /// `None` if it gets 400.
     pub fn claims(&self, limiter: &Limiter) -> Option<Vec<SeenClaim>> {
         let facts = self.facts(limiter);
-        let admission = limiter.admission(&facts, |rule| Claim::new(rule, &facts)).ok()?;
+        let admission = limiter.admission(&facts, START, |rule| Claim::new(rule, &facts)).ok()?;
         Some(seen_claims(&admission.decision()))
     }
 
@@ -78,8 +78,8 @@ impl Request {
 
     pub fn decide(&self, limiter: &Limiter, now: Timestamp, attempt: Attempt) -> (Seen, Vec<SeenClaim>) {
         let facts = self.facts(limiter);
-        let mut admission = limiter.admission(&facts, |rule| Claim::new(rule, &facts)).ok().unwrap();
-        let verdict = match admission.decide(now, attempt).now_or_never().unwrap() {
+        let mut admission = limiter.admission(&facts, now, |rule| Claim::new(rule, &facts)).ok().unwrap();
+        let verdict = match admission.decide(attempt).now_or_never().unwrap() {
             Verdict::Pass(ticket) => Seen::Pass(ticket),
             Verdict::Wait(waiter) => Seen::Wait(waiter),
             Verdict::Reject(rejection) => Seen::Reject(rejection.wait),
@@ -114,11 +114,11 @@ pub fn exchange(
     took: Span,
 ) -> Result<Timestamp, Span> {
     let mut ticket = request.ticket(limiter, now)?;
-    let turn = ticket.turn();
-    ticket.on_send(turn);
+    let send_at = ticket.send_at();
+    ticket.on_send(send_at);
     let headers = self::request(0, &format!("GET / {headers}")).headers;
-    drop(ticket.on_reply(Reply::Answered(StatusCode::from_u16(status).unwrap(), &headers), turn + took));
-    Ok(turn)
+    drop(ticket.on_reply(Reply::Answered(StatusCode::from_u16(status).unwrap(), &headers), send_at + took));
+    Ok(send_at)
 }
 
 pub fn send(limiter: &Limiter, client: u8, now: Timestamp) -> Result<Timestamp, Span> {

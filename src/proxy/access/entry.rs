@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     algorithm::Timestamp,
-    limiter::{Claim, Decision, Outcome, Reply},
+    limiter::{Decision, Outcome, Reply, RuleDecision},
     log::{CLIENT_LEFT, LoggedClaim},
     request::{Client, method_overrides},
     store::Clock,
@@ -62,9 +62,9 @@ impl AccessEntry {
         line.rule = decision.rule.map(String::from);
         if log.is_json {
             line.route = Some(route.into());
-            for (index, claim) in decision.claims.iter().enumerate() {
-                line.claims.push(logged_claim(claim));
-                if let Some(name) = claim.rule.config.cost_header() {
+            for (index, claim) in decision.rules().enumerate() {
+                line.claims.push(logged_claim(&claim));
+                if let Some(name) = claim.rule.cost_header() {
                     cost_headers.push((index, name.clone()));
                 }
             }
@@ -102,13 +102,13 @@ impl AccessEntry {
     }
 }
 
-fn logged_claim(claim: &Claim<'_>) -> LoggedClaim {
+fn logged_claim(claim: &RuleDecision<'_>) -> LoggedClaim {
     LoggedClaim {
-        rule: claim.rule.name().into(),
-        by: claim.rule.config.key.to_string(),
+        rule: claim.rule.name.clone(),
+        by: claim.rule.key.to_string(),
         key: claim.key.to_string(),
         cost: claim.cost,
-        tier: claim.tier_name().map(String::from),
+        tier: claim.rule.tier_name(claim.tier).map(String::from),
         stated: None,
     }
 }

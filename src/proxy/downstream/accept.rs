@@ -40,7 +40,7 @@ pub(super) async fn accept_from<H: Handler>(
 ) -> ! {
     loop {
         match next().await {
-            Ok((stream, peer)) => admit(handler.clone(), stream, canonical(peer.ip()), tls).await,
+            Ok((stream, peer)) => start_connection(handler.clone(), stream, canonical(peer.ip()), tls).await,
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             // Descriptors or memory have run out.
             Err(error) => {
@@ -52,13 +52,13 @@ pub(super) async fn accept_from<H: Handler>(
 }
 
 /// Starts a task for the connection once there is room, or closes it if its peer has too many.
-async fn admit<H: Handler>(handler: Rc<H>, stream: TcpStream, peer: IpAddr, tls: bool) {
+async fn start_connection<H: Handler>(handler: Rc<H>, stream: TcpStream, peer: IpAddr, tls: bool) {
     let config = handler.config();
     let policy = &config.policy.client;
     let client = policy.client(peer);
     let is_bounded = !client.exempt && !policy.trusted_proxies.contains(peer);
     let network = is_bounded.then_some(client.network);
-    let Some(counted) = handler.connection_limits().admit(network, config.max_connections_per_ip).await else {
+    let Some(counted) = handler.connection_limits().acquire(network, config.max_connections_per_ip).await else {
         return;
     };
     spawn_local(serve(handler, async move |config| handshake(stream, peer, tls, config).await, counted));

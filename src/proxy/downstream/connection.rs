@@ -25,7 +25,7 @@ pub const MAX_STREAMS: u32 = 100;
 /// Answers the requests of one thread's connections.
 pub trait Handler: Sized + 'static {
     /// What it keeps with each connection.
-    type Carried: Default;
+    type PerConnection: Default;
     type Body: Body<Data = Bytes, Error: Into<Box<dyn Error + Send + Sync>>> + Unpin + 'static;
 
     /// Answers one request, between [`Connection::begin_request`] and [`Connection::respond`].
@@ -48,7 +48,7 @@ pub trait Handler: Sized + 'static {
 
 pub struct Connection<H: Handler> {
     pub handler: Rc<H>,
-    pub carried: H::Carried,
+    pub per_connection: H::PerConnection,
     pub peer: Peer,
     pub(super) state: Rc<ConnectionState>,
     tunnel: Cell<Option<Box<Tunnel>>>,
@@ -76,7 +76,7 @@ impl<H: Handler> Connection<H> {
     pub(super) fn new(handler: Rc<H>, peer: Peer, state: Rc<ConnectionState>, counted: ClientCountGuard) -> Self {
         Self {
             handler,
-            carried: H::Carried::default(),
+            per_connection: H::PerConnection::default(),
             peer,
             state,
             tunnel: Cell::new(None),
@@ -124,7 +124,7 @@ impl<H: Handler> Connection<H> {
 
     /// Resetting a stream frees it at once, so followed requests need the same bound of their own.
     pub fn check_room_to_follow(&self) -> Result<(), ProxyError> {
-        if self.followed.get() < MAX_STREAMS { Ok(()) } else { Err(ProxyError::Busy) }
+        if self.followed.get() < MAX_STREAMS { Ok(()) } else { Err(ProxyError::Overloaded) }
     }
 
     pub fn follow_request(&self) -> Followed<'_> {

@@ -69,7 +69,7 @@ impl ConnectionLimits {
 
     /// Counts a connection, once there is room. `None` if its client already has `max_for_client`
     /// while four fifths of all are in use. A `client` of `None` has no such bound.
-    pub(super) async fn admit(&self, client: Option<IpNet>, max_for_client: usize) -> Option<ClientCountGuard> {
+    pub(super) async fn acquire(&self, client: Option<IpNet>, max_for_client: usize) -> Option<ClientCountGuard> {
         let is_scarce = self.open() * 5 >= self.limit() * 4;
         if is_scarce && client.is_some_and(|client| self.counts.of(client) >= max_for_client) {
             return None;

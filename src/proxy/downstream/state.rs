@@ -44,7 +44,7 @@ pub enum Phase {
     Idle { requests: u32 },
 }
 
-/// Whose turn it is to move a response on.
+/// Who must act next for a response to go on.
 #[derive(Clone, Copy)]
 pub enum WaitsFor {
     /// Hyper has a part to send, and asks for the next only once the client has taken it.

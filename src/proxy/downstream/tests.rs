@@ -43,6 +43,12 @@ const HEADER: Duration = Duration::from_secs(10);
 const STALL: Duration = Duration::from_secs(60);
 const IDLE: Duration = Duration::from_secs(75);
 
+/// A little more than the window that an HTTP/2 client starts with.
+const LARGE: usize = 70_000;
+
+/// Long enough for the timer to find a connection idle, and ending between two of its checks.
+const UNTIL_IDLE: Duration = Duration::from_millis(1_700);
+
 const GET: &str = "GET / HTTP/1.1\r\nHost: a\r\n\r\n";
 
 impl Io for DuplexStream {
@@ -51,7 +57,7 @@ impl Io for DuplexStream {
     }
 }
 
-/// Answers `/endless` without end, `/slow` after an hour, and all else with the length of the request's body.
+/// Answers `/endless` without end, `/slow` after an hour, `/large` with [`LARGE`] bytes, and all else with the length of the request's body.
 struct App {
     config: Arc<Config>,
     limits: Arc<ConnectionLimits>,
@@ -72,7 +78,7 @@ impl Body for Endless {
 }
 
 impl Handler for App {
-    type Carried = ();
+    type PerConnection = ();
     type Body = Either<Full<Bytes>, Endless>;
 
     async fn handle(
@@ -87,6 +93,7 @@ impl Handler for App {
         }
         let body = match head.uri.path() {
             "/endless" => Either::Right(Endless),
+            "/large" => Either::Left(vec![0; LARGE].into()),
             _ => Either::Left(format!("got {length}.").into()),
         };
         Ok(connection.respond(open_request, Response::new(body), true))
@@ -151,7 +158,7 @@ impl App {
     ) -> (DuplexStream, JoinHandle<()>) {
         let (client, server) = duplex(16 * 1024);
         let peer = Peer { address: [192, 0, 2, 1].into(), is_secure: false };
-        let counted = self.limits.admit(None, 0).await.unwrap();
+        let counted = self.limits.acquire(None, 0).await.unwrap();
         (client, spawn_local(serve(self.clone(), async move |config| open(server, peer, config).await, counted)))
     }
 
@@ -225,6 +232,11 @@ async fn takes<T>(limit: Duration, work: impl Future<Output = T>) -> T {
     result
 }
 
+/// Awaits `work`, which must not wait for the timer's next check.
+async fn at_once<T>(work: impl Future<Output = T>) -> T {
+    timeout(CHECK_EVERY / 10, work).await.expect("it is done at once")
+}
+
 async fn get_over_http2(sender: &h2::client::SendRequest<Bytes>, path: &str) -> h2::RecvStream {
     let request = Request::get(format!("https://a{path}")).body(()).unwrap();
     let (response, _) = sender.clone().ready().await.unwrap().send_request(request, true).unwrap();
@@ -286,9 +298,9 @@ fn a_connection_works_again_after_it_has_given_up_its_buffers() {
         for mut pipe in [app.http1().await, app.https().await] {
             // The second request has begun when the first is answered.
             assert_eq!(pipe.ask(&format!("{GET}POST /next HT")).await, "got 0.");
-            sleep(4 * CHECK_EVERY).await;
+            sleep(UNTIL_IDLE).await;
             assert_eq!(pipe.ask("TP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\nab").await, "got 2.");
-            sleep(4 * CHECK_EVERY).await;
+            sleep(UNTIL_IDLE).await;
             pipe.write("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 100000\r\n\r\n").await;
             assert_eq!(pipe.ask(&"x".repeat(100_000)).await, "got 100000.");
         }
@@ -335,10 +347,10 @@ fn at_the_bound_the_longest_idle_connection_makes_room() {
         let mut oldest = app.http1().await;
         for pipe in [&mut oldest, &mut newer] {
             pipe.ask(GET).await;
-            sleep(4 * CHECK_EVERY).await;
+            sleep(UNTIL_IDLE).await;
         }
-        assert_eq!(takes(Duration::ZERO, app.http1()).await.ask(GET).await, "got 0.");
-        assert_eq!(takes(Duration::ZERO, oldest.rest()).await, "");
+        assert_eq!(at_once(app.http1()).await.ask(GET).await, "got 0.");
+        assert_eq!(at_once(oldest.rest()).await, "");
         assert_eq!(newer.ask(GET).await, "got 0.");
     });
 }
@@ -358,7 +370,7 @@ fn at_the_bound_with_none_idle_a_new_connection_waits_without_spinning() {
         });
         assert!(timeout(Duration::from_secs(10), counted).await.is_err());
         drop(busy);
-        assert_eq!(takes(Duration::ZERO, connecting).await.ask(GET).await, "got 0.");
+        assert_eq!(at_once(connecting).await.ask(GET).await, "got 0.");
     });
 }
 
@@ -378,11 +390,28 @@ fn a_drain_closes_idle_connections_at_once_and_lets_a_request_finish() {
         idle.ask(GET).await;
         let mut busy = app.http1().await;
         busy.write(&GET.replace("/ ", "/slow ")).await;
-        sleep(4 * CHECK_EVERY).await;
+        sleep(UNTIL_IDLE).await;
         app.limits.drain();
-        assert_eq!(takes(Duration::ZERO, idle.rest()).await, "");
+        assert_eq!(at_once(idle.rest()).await, "");
         let response = busy.rest().await;
         assert!(response.contains("Connection: close"), "{response}");
         assert!(response.ends_with("got 0."), "{response}");
+    });
+}
+
+#[test]
+fn a_drain_waits_for_the_end_of_a_response_that_http2_has_buffered() {
+    run(async |app| {
+        let (sender, served) = app.http2().await;
+        let mut stream = get_over_http2(&sender, "/large").await;
+        app.limits.drain();
+        sleep(STALL / 2).await;
+        let mut received = 0;
+        while let Some(data) = stream.data().await.transpose().unwrap() {
+            received += data.len();
+            stream.flow_control().release_capacity(data.len()).unwrap();
+        }
+        assert_eq!(received, LARGE);
+        at_once(served).await.unwrap();
     });
 }

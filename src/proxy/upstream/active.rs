@@ -3,12 +3,12 @@
 use std::{io, sync::Arc};
 
 use super::{
-    fair_queue::{FairQueue, Place},
+    fair_queue::{FairQueue, UpstreamPlace},
     member::MemberState,
 };
 use crate::{
     algorithm::Timestamp,
-    config::{Route, Timeouts},
+    config::{Route, Timeouts, Upstream},
     limiter::Limiter,
     metrics::{Histogram, StatusCounters},
     proxy::{error::ProxyError, request_body::RequestBody, transport::Io},
@@ -45,9 +45,13 @@ impl ActiveUpstream {
         Self { route, stats, timeouts, clock, queue, members }
     }
 
+    pub fn settings(&self) -> &Upstream {
+        &self.route.upstream
+    }
+
     /// Whether a request needs a place before it is sent.
     pub fn has_places(&self) -> bool {
-        self.route.upstream.concurrency.is_some()
+        self.settings().concurrency.is_some()
     }
 
     pub fn queue_depth(&self) -> usize {
@@ -60,17 +64,17 @@ impl ActiveUpstream {
         client: Client,
         body: &mut RequestBody,
         limiter: &Limiter,
-    ) -> Result<Place, ProxyError> {
+    ) -> Result<UpstreamPlace, ProxyError> {
         let is_uploading = !body.read_ahead().await?;
         let entered = self.clock.now();
         let mut place = self.queue.enter(client.network, is_uploading);
         if is_uploading {
-            let mut upload = Some(place.unfinished_upload());
-            body.on_received(move || drop(upload.take()));
+            let upload = place.unfinished_upload();
+            body.on_received(move || upload.finish());
         }
-        let granted = limiter.timeout_at(entered + self.route.upstream.max_wait, place.granted()).await;
+        let granted = limiter.timeout_at(entered + self.settings().max_wait, place.granted()).await;
         self.stats.queue_wait.observe(self.clock.now() - entered);
-        if granted == Some(true) { Ok(place) } else { Err(ProxyError::Busy) }
+        if granted == Some(true) { Ok(place) } else { Err(ProxyError::Overloaded) }
     }
 
     pub(super) fn member_count(&self) -> usize {
@@ -83,9 +87,9 @@ impl ActiveUpstream {
 
     /// Opens a connection to a member. A failure has it passed over for a while.
     pub(super) async fn connect(&self, index: usize) -> io::Result<Box<dyn Io>> {
-        let member = &self.route.upstream.members[index];
+        let member = &self.settings().members[index];
         let state = &self.members[index];
-        match state.connect(member, self.route.upstream.tls.as_ref(), self.timeouts.connect).await {
+        match state.connect(member, self.settings().tls.as_ref(), self.timeouts.connect).await {
             Ok(stream) => {
                 state.on_connected();
                 Ok(stream)

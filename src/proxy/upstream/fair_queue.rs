@@ -27,13 +27,13 @@ pub struct FairQueue {
 }
 
 /// A place, or a position in the queue for one. Dropping it gives up whichever it is.
-pub struct Place {
+pub struct UpstreamPlace {
     queue: Arc<FairQueue>,
     id: u64,
     granted: oneshot::Receiver<()>,
 }
 
-/// Once this is dropped, its place no longer counts among its client's unfinished uploads.
+/// Once this is finished or dropped, its place no longer counts among its client's unfinished uploads.
 pub struct UnfinishedUpload {
     queue: Arc<FairQueue>,
     id: u64,
@@ -89,10 +89,10 @@ impl FairQueue {
         scheduler.grant_free_places(self.clock.now());
     }
 
-    pub fn enter(self: &Arc<Self>, client: IpNet, is_uploading: bool) -> Place {
+    pub fn enter(self: &Arc<Self>, client: IpNet, is_uploading: bool) -> UpstreamPlace {
         let (grant, granted) = oneshot::channel();
         let id = self.scheduler.lock().enter(client, is_uploading, grant, self.clock.now());
-        Place { queue: self.clone(), id, granted }
+        UpstreamPlace { queue: self.clone(), id, granted }
     }
 
     pub fn depth(&self) -> usize {
@@ -100,7 +100,7 @@ impl FairQueue {
     }
 }
 
-impl Place {
+impl UpstreamPlace {
     /// Waits for the place. False if the request was shed from a full queue.
     pub async fn granted(&mut self) -> bool {
         (&mut self.granted).await.is_ok()
@@ -112,7 +112,7 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for UpstreamPlace {
     fn drop(&mut self) {
         self.queue.scheduler.lock().leave(self.id, self.queue.clock.now());
     }
@@ -120,6 +120,12 @@ impl Drop for Place {
 
 impl Drop for UnfinishedUpload {
     fn drop(&mut self) {
+        self.finish();
+    }
+}
+
+impl UnfinishedUpload {
+    pub fn finish(&self) {
         self.queue.scheduler.lock().finish_upload(self.id, self.queue.clock.now());
     }
 }
@@ -183,7 +189,7 @@ impl Scheduler {
             used.running += 1;
             used.uploads += usize::from(is_uploading);
             self.running.insert(id, RunningRequest { client, is_uploading, since: now });
-            // A request that has gone frees the place as its `Place` is dropped.
+            // A request that has gone frees the place as its `UpstreamPlace` is dropped.
             let _ = grant.send(());
         }
     }

@@ -185,7 +185,7 @@ fn is_forwarding(name: &str, same: impl Fn(&str, &str) -> bool) -> bool {
         || same(name, "x-real-ip")
 }
 
-/// Those that are there already came from a trusted proxy.
+/// Sets the forwarding headers. Any that the request still has came from a trusted proxy.
 fn set_forwarding_headers(headers: &mut HeaderMap, hop: &ClientHop<'_>) {
     let mut chain = Vec::new();
     for line in headers.get_all(&X_FORWARDED_FOR) {

@@ -135,9 +135,10 @@ impl Session {
         self.track(&connection, result)
     }
 
-    pub async fn set_ban(&self, network: IpNet, span: Span) -> Result<(), StoreError> {
+    pub async fn set_ban(&self, network: IpNet, span: Option<Span>) -> Result<(), StoreError> {
         let connection = self.current_connection()?;
-        let sync = self.sync_bans(&connection, Some((network, span)));
+        // The script lifts a ban by setting one that ends at once.
+        let sync = self.sync_bans(&connection, Some((network, span.unwrap_or_default())));
         self.track(&connection, with_timeout(background_timeout(&self.config), sync).await)
     }
 
