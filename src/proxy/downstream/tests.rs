@@ -415,3 +415,14 @@ fn a_drain_waits_for_the_end_of_a_response_that_http2_has_buffered() {
         at_once(served).await.unwrap();
     });
 }
+
+#[test]
+fn an_http2_client_that_is_told_to_go_has_the_stall_timeout_to_take_what_is_buffered() {
+    run(async |app| {
+        let (sender, served) = app.http2().await;
+        let _unread = get_over_http2(&sender, "/large").await;
+        sleep(UNTIL_IDLE).await;
+        app.limits.drain();
+        takes(STALL, served).await.unwrap();
+    });
+}
