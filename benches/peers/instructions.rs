@@ -1,4 +1,4 @@
-//! Instructions for a request, counted by callgrind. A busy machine does not move them.
+//! Instructions for a request, counted by callgrind. A busy machine hardly moves them.
 
 use std::fs;
 

@@ -162,3 +162,10 @@ fn a_save_that_fails_half_way_leaves_the_old_file_and_is_made_up_for() {
     assert!(store.health().up);
     assert_eq!(store.health().errors, 1);
 }
+
+/// The figures for memory in the manual, and those that `check` gives, rest on these.
+#[test]
+fn a_key_takes_24_bytes_in_its_shard_and_at_most_64_more_if_it_is_boxed() {
+    assert_eq!(size_of::<(Key, record::PackedRecord)>(), 24);
+    assert!(size_of::<record::Record>() <= 64);
+}
