@@ -93,11 +93,13 @@ impl Severity {
 }
 
 impl Limiter {
-    /// The admission of a request at `now`. `claim` makes its claim on each rule.
+    /// The admission of a request. `claim` makes its claim on each rule.
+    ///
+    /// `now` is read after that, because matching a long path takes time.
     pub fn admission<'a, 'f>(
         &'a self,
         facts: &'a Facts<'f>,
-        now: Timestamp,
+        now: impl FnOnce() -> Timestamp,
         mut claim: impl FnMut(&'a Arc<ActiveRule>) -> Result<Claim<'a>, NoClaim>,
     ) -> Result<Admission<'a, 'f>, Rejection<'a>> {
         let mut claims = SmallVec::new();
@@ -110,7 +112,7 @@ impl Limiter {
                 Err(_) => {}
             }
         }
-        Ok(Admission { limiter: self, facts, claims, now, obstacle: None })
+        Ok(Admission { limiter: self, facts, claims, now: now(), obstacle: None })
     }
 }
 

@@ -29,7 +29,7 @@ impl Limiter {
         facts: &'a Facts<'_>,
         on_decision: impl FnOnce(&Decision<'_, 'a>),
     ) -> Result<Ticket, Rejection<'a>> {
-        let mut admission = self.admission(facts, self.now(), |rule| Claim::new(rule, facts))?;
+        let mut admission = self.admission(facts, || self.now(), |rule| Claim::new(rule, facts))?;
         // Waiting is rare, so its futures are boxed and the common one stays small.
         let result = match admission.decide(Attempt::First).await {
             Verdict::Pass(ticket) => Ok(ticket),

@@ -183,9 +183,11 @@ impl Run {
         }
 
         let is_retry = matches!(attempt, Attempt::Retry(_));
-        let admission = limiter.admission(&facts, *now, |rule| {
-            claim(rule, &needs[rule.index], line, &facts, &mut tally.rules[rule.index], is_retry)
-        });
+        let admission = limiter.admission(
+            &facts,
+            || *now,
+            |rule| claim(rule, &needs[rule.index], line, &facts, &mut tally.rules[rule.index], is_retry),
+        );
         let mut admission = match admission {
             Ok(admission) => admission,
             Err(rejection) => {

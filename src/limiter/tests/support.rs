@@ -67,7 +67,7 @@ impl Request {
     /// `None` if it gets 400.
     pub fn claims(&self, limiter: &Limiter) -> Option<Vec<SeenClaim>> {
         let facts = self.facts(limiter);
-        let admission = limiter.admission(&facts, START, |rule| Claim::new(rule, &facts)).ok()?;
+        let admission = limiter.admission(&facts, || START, |rule| Claim::new(rule, &facts)).ok()?;
         Some(seen_claims(&admission.decision()))
     }
 
@@ -78,7 +78,7 @@ impl Request {
 
     pub fn decide(&self, limiter: &Limiter, now: Timestamp, attempt: Attempt) -> (Seen, Vec<SeenClaim>) {
         let facts = self.facts(limiter);
-        let mut admission = limiter.admission(&facts, now, |rule| Claim::new(rule, &facts)).ok().unwrap();
+        let mut admission = limiter.admission(&facts, || now, |rule| Claim::new(rule, &facts)).ok().unwrap();
         let verdict = match admission.decide(attempt).now_or_never().unwrap() {
             Verdict::Pass(ticket) => Seen::Pass(ticket),
             Verdict::Wait(waiter) => Seen::Wait(waiter),
