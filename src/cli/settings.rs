@@ -34,7 +34,14 @@ pub struct Settings {
     /// What each client may send, such as 100/min
     #[arg(long, env = "PENSTOCK_LIMIT", value_name = "RATE", global = true, help_heading = "Instead of a file")]
     limit: Option<String>,
-    #[arg(long, env = "PENSTOCK_KEY", help = format!("What to count by: {KEY_KINDS} [default: ip]"), value_delimiter = ',', global = true, help_heading = "Instead of a file")]
+    #[arg(
+        long,
+        env = "PENSTOCK_KEY",
+        help = format!("What to count by: {KEY_KINDS} [default: ip]"),
+        value_delimiter = ',',
+        global = true,
+        help_heading = "Instead of a file"
+    )]
     key: Vec<String>,
     /// How many may come at once [default: the limit's count]
     #[arg(long, env = "PENSTOCK_BURST", value_name = "COUNT", global = true, help_heading = "Instead of a file")]

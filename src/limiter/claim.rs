@@ -160,8 +160,7 @@ impl<'a> Claim<'a> {
     /// Reserving comes before asking the store, so that of two requests that race, the later sees
     /// the earlier.
     fn reserve(&self) -> Permit {
-        let is_limited = self.rule.handle(self.tier).is_some();
-        if is_limited
+        if self.has_charge()
             && self.cost > 0
             && let Some(before) = self.rule.in_flight.try_add(self.key, self.cost, u64::MAX)
         {

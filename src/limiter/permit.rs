@@ -60,19 +60,19 @@ impl Permit {
 
     /// Gives it back as dropping it does, but on the caller's clock.
     pub fn give_back_at(mut self, now: Timestamp) {
-        self.give_back(Wake::Yes, |_| now);
+        self.give_back(Wake::Yes, now);
     }
 
     /// Gives it back without waking the requests that wait on its key.
     pub fn give_back_quietly(mut self, now: Timestamp) {
-        self.give_back(Wake::No, |_| now);
+        self.give_back(Wake::No, now);
     }
 
     fn take(&mut self) -> PermitKind {
         std::mem::replace(&mut self.kind, PermitKind::Spent)
     }
 
-    fn give_back(&mut self, wake: Wake, now: impl FnOnce(&ActiveRule) -> Timestamp) {
+    fn give_back(&mut self, wake: Wake, now: Timestamp) {
         let kind = self.take();
         let rule = &self.rule;
         match kind {
@@ -83,7 +83,7 @@ impl Permit {
             PermitKind::Tokens(charged) => {
                 if let Some(handle) = rule.handle(self.tier) {
                     let refund = Adjustment::Refund { cost: self.cost, charged };
-                    rule.state.store.adjust(handle, self.key, refund, now(rule), ());
+                    rule.state.store.adjust(handle, self.key, refund, now, ());
                 }
             }
         }
@@ -92,6 +92,8 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.give_back(Wake::Yes, |rule| rule.state.clock.now());
+        if self.kind != PermitKind::Spent {
+            self.give_back(Wake::Yes, self.rule.state.clock.now());
+        }
     }
 }
