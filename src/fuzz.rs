@@ -41,7 +41,7 @@ pub fn path(input: &[u8]) -> bool {
     if let Ok(pattern) = pattern.parse::<PathPattern>() {
         assert!(readings.iter().all(|reading| pattern.matches(reading, true) >= pattern.matches(reading, false)));
     }
-    Readings::climbs(&path);
+    readings.climbs();
     true
 }
 

@@ -3,9 +3,11 @@
 mod address;
 mod client;
 mod facts;
+mod glob;
 mod key;
 mod matcher;
 mod names;
+mod needs;
 mod path;
 mod pattern;
 mod routing;
@@ -16,8 +18,9 @@ pub use facts::Facts;
 pub use key::{Identity, Input, KEY_KINDS, Key, KeyError, KeyPart, KeySpec, OnMissingKey, digest};
 pub use matcher::{Matcher, Quantifier, method_overrides};
 pub use names::{is_usual_header, same_header, same_parameter};
+pub use needs::Needs;
 pub use path::{PathTooComplex, Readings};
-pub use pattern::{HostPattern, PathPattern, ValuePattern};
+pub use pattern::{HostPattern, PathPattern, ValuePatterns};
 pub use routing::{DEFAULT_ROUTE, RouteError, RouteId, Router, Selector};
 
 /// A client's bytes as one short line that is safe in a log, a terminal or a page's text.

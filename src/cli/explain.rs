@@ -10,7 +10,7 @@ use super::{Report, Settings};
 use crate::{
     config::Rule,
     limiter::{Claim, Limiter, NoClaim},
-    request::{Facts, Quantifier, canonical, printable},
+    request::{Facts, Quantifier, Readings, canonical, printable},
 };
 
 #[derive(clap::Args)]
@@ -73,10 +73,12 @@ pub fn run(settings: &Settings, args: &Args) -> anyhow::Result<String> {
         };
     let rules = if facts.route.is_ok() { limiter.rules() } else { &[] };
     let rules = rules.iter().map(|rule| explain_rule(&rule.config, Claim::new(rule, &facts), &facts));
+    // They are shown even if no rule reads them yet.
+    let readings = Readings::of(uri.path());
     let explanation = Explanation {
         client: client.address,
         client_from,
-        path_readings: facts.path.iter().map(|reading| printable(reading.as_bytes())).collect(),
+        path_readings: readings.iter().flat_map(Readings::iter).map(|reading| printable(reading.as_bytes())).collect(),
         route: facts.route.ok().map(|route| route.name.into()),
         error: facts.route.err().map(|error| error.to_string()),
         rules: rules.collect(),

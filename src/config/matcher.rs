@@ -6,13 +6,13 @@ use super::{
     fields, lists,
     node::{Node, suggest},
 };
-use crate::request::{Matcher, ValuePattern};
+use crate::request::{Matcher, ValuePatterns};
 
 pub(super) fn read(node: Node<'_>, routes: &[String]) -> Option<Matcher> {
     node.require(node.is_table(), format!("a matcher is a table: write {} = {{ path = \"/login\" }}", node.name))?;
     node.require(!node.entries().is_empty(), "an empty matcher holds for every request: give it a field")?;
     let table = node.table(fields::MATCHER)?;
-    let values = |node: Node<'_>| node.each(|item| Some(ValuePattern::new(&item.text()?)));
+    let values = |node: Node<'_>| Some(ValuePatterns::new(&node.each(|item| item.text())?));
     let named = |field| table.get(field).map(|node| node.entries()).unwrap_or_default().into_iter();
     let route = |item: Node<'_>| {
         let (name, known) = (item.text()?, Vec::from_iter(routes.iter().map(String::as_str)));

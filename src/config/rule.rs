@@ -5,7 +5,7 @@ use http::HeaderName;
 use super::{APP_TIME_TOKEN, Budget, Charging, Refusal, fields, limit, matcher, node::Node, refusal};
 use crate::{
     algorithm::{MILLISECOND, Span},
-    request::{Facts, KeyPart, KeySpec, Matcher, OnMissingKey, Quantifier},
+    request::{Facts, KeyPart, KeySpec, Matcher, Needs, OnMissingKey, Quantifier},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -67,6 +67,14 @@ impl Rule {
             Some(Charging::AppTime) => ("milliseconds", MILLISECOND / APP_TIME_TOKEN),
             Some(_) => ("requests", 1),
         }
+    }
+
+    pub fn needs(&self) -> Needs {
+        let costs_by_path = self.budget().is_some_and(|budget| !budget.path_costs.is_empty());
+        self.key.needs().union(Needs {
+            path: costs_by_path || self.matchers().any(|matcher| !matcher.paths.is_empty()),
+            host: self.matchers().any(|matcher| !matcher.hosts.is_empty()),
+        })
     }
 
     /// The matchers of both `match` and `except`.

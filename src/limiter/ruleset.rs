@@ -1,6 +1,6 @@
 //! One configuration's rules, and how a reload carries their state over.
 
-use std::{io, net::IpAddr, sync::Arc};
+use std::{collections::HashMap, io, net::IpAddr, sync::Arc};
 
 use bytes::Bytes;
 use http::{HeaderMap, Method, Response, StatusCode, Uri};
@@ -8,8 +8,8 @@ use http::{HeaderMap, Method, Response, StatusCode, Uri};
 use super::{response::error_response, rule::ActiveRule, state::LimiterState};
 use crate::{
     algorithm::Timestamp,
-    config::{Location, Policy, Refusal},
-    request::{Client, ClientPolicy, Facts, PathTooComplex, Router},
+    config::{Location, Policy, Refusal, Rule},
+    request::{Client, ClientPolicy, Facts, Needs, PathTooComplex, Router},
     store::{Clock, Store},
 };
 
@@ -17,6 +17,7 @@ use crate::{
 pub struct Limiter {
     client_policy: ClientPolicy,
     router: Router,
+    needs: Needs,
     rules: Vec<Arc<ActiveRule>>,
     /// The settings for responses that are down to no rule.
     pub(super) refusal: Refusal,
@@ -49,13 +50,16 @@ impl Limiter {
     }
 
     fn build(policy: Policy, state: Arc<LimiterState>, previous_rules: &[Arc<ActiveRule>]) -> Self {
+        let needs = policy.rules.iter().map(Rule::needs).fold(policy.router.needs(), Needs::union);
+        let previous_rules: HashMap<&str, &ActiveRule> =
+            previous_rules.iter().map(|rule| (rule.name(), rule.as_ref())).collect();
         let mut rules = Vec::new();
         for (index, rule) in policy.rules.into_iter().enumerate() {
-            let previous = previous_rules.iter().find(|previous| previous.name() == rule.name).map(Arc::as_ref);
+            let previous = previous_rules.get(rule.name.as_str()).copied();
             rules.push(Arc::new(ActiveRule::new(rule, index, policy.store.max_keys, previous, state.clone())));
         }
         state.store.set_tables(rules.iter().map(|rule| rule.table.clone()).collect());
-        Self { client_policy: policy.client, router: policy.router, rules, refusal: policy.refusal, state }
+        Self { client_policy: policy.client, router: policy.router, needs, rules, refusal: policy.refusal, state }
     }
 
     pub fn rules(&self) -> &[Arc<ActiveRule>] {
@@ -87,7 +91,7 @@ impl Limiter {
         headers: &'a HeaderMap,
         client: Option<Client>,
     ) -> Result<Facts<'a>, PathTooComplex> {
-        Facts::new(method, uri, headers, client, &self.router)
+        Facts::new(method, uri, headers, client, &self.router, self.needs)
     }
 
     /// A response of Penstock's own that is down to no rule, in a type that the request accepts.

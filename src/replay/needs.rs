@@ -33,7 +33,7 @@ impl Needs {
             needs.extend(matcher.queries.iter().map(|(name, _)| parameter(name)));
             needs.extend(matcher.headers.iter().map(|(name, _)| header(name)));
             needs.extend(
-                (!matcher.hosts.is_empty() || (router.reads_host() && !matcher.routes.is_empty()))
+                (!matcher.hosts.is_empty() || (router.needs().host && !matcher.routes.is_empty()))
                     .then(|| header(&header::HOST)),
             );
         }

@@ -178,7 +178,7 @@ impl Run {
         let client = limiter.identify(line.peer, &line.headers);
         let facts = limiter.facts(&line.method, &line.uri, &line.headers, Some(client)).ok()?;
         // Without its host, the request may well have had a route.
-        if facts.route.is_err() && !facts.host().is_empty() {
+        if facts.route.is_err() && !facts.host.is_empty() {
             return None;
         }
 

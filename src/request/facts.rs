@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use http::{HeaderMap, Method, Uri, header};
 
-use super::{Client, PathTooComplex, Readings, RouteError, RouteId, Router, same_parameter};
+use super::{Client, Needs, PathTooComplex, Readings, RouteError, RouteId, Router, same_parameter};
 
 /// A request's head, with its client, the readings of its path and its route.
 pub struct Facts<'a> {
@@ -14,6 +14,8 @@ pub struct Facts<'a> {
     /// Unknown only in the tower layer, when the server does not supply the peer's address.
     pub client: Option<Client>,
     pub path: Readings<'a>,
+    /// In lower case, without a port or a final dot. Empty if the request names none.
+    pub host: Cow<'a, str>,
     /// Rules can decide a request that has no route. It is for whoever forwards it to reject it.
     pub route: Result<RouteId<'a>, RouteError>,
 }
@@ -25,16 +27,12 @@ impl<'a> Facts<'a> {
         headers: &'a HeaderMap,
         client: Option<Client>,
         router: &'a Router,
+        needs: Needs,
     ) -> Result<Self, PathTooComplex> {
-        let path = Readings::of(uri.path())?;
-        let host = if router.reads_host() { host(uri, headers) } else { Cow::from("") };
-        let route = router.choose(&host, uri.path(), &path);
-        Ok(Self { method, uri, headers, client, path, route })
-    }
-
-    /// The host in lower case, without a port or a final dot. Empty if the request names none.
-    pub fn host(&self) -> Cow<'a, str> {
-        host(self.uri, self.headers)
+        let path = if needs.path { Readings::of(uri.path())? } else { Readings::unread(uri.path()) };
+        let host = if needs.host { host(uri, headers) } else { Cow::from("") };
+        let route = router.choose(&host, &path);
+        Ok(Self { method, uri, headers, client, path, host, route })
     }
 
     /// The decoded values of the query parameter `name`.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
-use super::{Client, Facts, format_network, network, printable, same_parameter};
+use super::{Client, Facts, Needs, format_network, network, printable, same_parameter};
 
 /// The IPv6 prefix that goes with an `ip/N` key: what one site is usually given.
 const SITE_PREFIX: u8 = 48;
@@ -98,7 +98,7 @@ impl KeyPart {
             Self::Ip | Self::Network(_) => {
                 return facts.client.map(|client| self.of_client(client)).ok_or(KeyError::NoAddress);
             }
-            Self::Host => return Ok(Piece::Public(facts.host())),
+            Self::Host => return Ok(Piece::Public(Cow::Borrowed(&facts.host))),
             Self::Path => return Ok(Piece::Public(facts.path.normal().into())),
             Self::Global => return Ok(Piece::Public("global".into())),
             Self::Header(name) if name == header::AUTHORIZATION => single(lines(name).map(credentials)),
@@ -259,6 +259,10 @@ impl KeySpec {
     /// Whether all requests have the same key.
     pub fn is_global(&self) -> bool {
         self.0 == [KeyPart::Global]
+    }
+
+    pub fn needs(&self) -> Needs {
+        Needs { path: self.0.contains(&KeyPart::Path), host: self.0.contains(&KeyPart::Host) }
     }
 
     /// The headers and query parameters that the key is read from.

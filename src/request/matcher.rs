@@ -4,7 +4,7 @@ use std::{borrow::Cow, fmt};
 
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 
-use super::{AddressSet, Facts, HostPattern, PathPattern, ValuePattern, same_header};
+use super::{AddressSet, Facts, HostPattern, PathPattern, ValuePatterns, same_header};
 
 /// Headers with which frameworks let a POST stand for another method.
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
@@ -36,8 +36,8 @@ pub struct Matcher {
     pub methods: Vec<Method>,
     pub hosts: Vec<HostPattern>,
     pub addresses: Option<AddressSet>,
-    pub headers: Vec<(HeaderName, Vec<ValuePattern>)>,
-    pub queries: Vec<(String, Vec<ValuePattern>)>,
+    pub headers: Vec<(HeaderName, ValuePatterns)>,
+    pub queries: Vec<(String, ValuePatterns)>,
     pub routes: Vec<String>,
 }
 
@@ -45,11 +45,9 @@ impl Matcher {
     /// The name of the first field that does not hold, or `None` if the matcher does.
     pub fn mismatch(&self, facts: &Facts<'_>, how: Quantifier) -> Option<&'static str> {
         let path = |reading: &str| self.paths.iter().any(|path| path.matches(reading, how == Quantifier::Any));
-        let value =
-            |patterns: &[ValuePattern], value: Cow<'_, str>| patterns.iter().any(|pattern| pattern.matches(&value));
-        let header = |(name, patterns): &(HeaderName, Vec<ValuePattern>)| {
+        let header = |(name, patterns): &(HeaderName, ValuePatterns)| {
             how.over(facts.headers.get_all(name).iter(), |line| {
-                value(patterns, String::from_utf8_lossy(line.as_bytes()))
+                patterns.matches(&String::from_utf8_lossy(line.as_bytes()))
             })
         };
         let address = |set: &AddressSet| {
@@ -61,7 +59,7 @@ impl Matcher {
             Some("path")
         } else if !self.methods.is_empty() && !how.over(methods(facts), |method| self.covers(&method)) {
             Some("method")
-        } else if !self.hosts.is_empty() && !self.hosts.iter().any(|host| host.matches(&facts.host())) {
+        } else if !self.hosts.is_empty() && !self.hosts.iter().any(|host| host.matches(&facts.host)) {
             Some("host")
         } else if !self.addresses.iter().all(address) {
             Some("ip")
@@ -70,7 +68,7 @@ impl Matcher {
         } else if !self
             .queries
             .iter()
-            .all(|(name, patterns)| how.over(facts.query(name), |found| value(patterns, found)))
+            .all(|(name, patterns)| how.over(facts.query(name), |found| patterns.matches(&found)))
         {
             Some("query")
         } else if !self.routes.is_empty()

@@ -2,32 +2,28 @@
 
 use std::{fmt, str::FromStr};
 
-use smallvec::SmallVec;
-use wildmatch::WildMatchPattern;
+use memchr::{memchr, memrchr};
 
-use super::path::fold;
+use super::{glob::Glob, path::fold};
 
-/// Text in which `*` stands for anything. No other character is special.
-type Glob = WildMatchPattern<'*', '\0'>;
-
-/// A pattern for a header's or a query parameter's value, in any letter case.
+/// Patterns for a header's or a query parameter's value, in any letter case. Any of them may hold.
 #[derive(Clone, Debug, PartialEq)]
-pub struct ValuePattern(Glob);
+pub struct ValuePatterns(Vec<Glob>);
 
-impl ValuePattern {
-    pub fn new(text: &str) -> Self {
-        Self(Glob::new_case_insensitive(text))
+impl ValuePatterns {
+    pub fn new(patterns: &[String]) -> Self {
+        Self(patterns.iter().map(|pattern| Glob::new(&lower_case(pattern))).collect())
     }
 
     pub fn matches(&self, value: &str) -> bool {
-        self.0.matches(value)
+        let value = lower_case(value);
+        self.0.iter().any(|glob| glob.matches(&value))
     }
 }
 
-impl fmt::Display for ValuePattern {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
+/// Letter by letter, so that a piece of a word folds as it does in the whole word.
+fn lower_case(text: &str) -> String {
+    if text.is_ascii() { text.to_ascii_lowercase() } else { text.chars().flat_map(char::to_lowercase).collect() }
 }
 
 /// A host name, or all names beneath one.
@@ -35,7 +31,7 @@ impl fmt::Display for ValuePattern {
 pub struct HostPattern(String);
 
 impl HostPattern {
-    /// `host` is as [`super::Facts::host`] gives it.
+    /// `host` is as [`super::Facts`] has it.
     pub fn matches(&self, host: &str) -> bool {
         self.0.strip_prefix('*').map_or(self.0 == host, |suffix| host.ends_with(suffix))
     }
@@ -88,32 +84,64 @@ impl PathPattern {
             return false;
         }
         let path = path.strip_suffix('/').unwrap_or(path);
-        let names: SmallVec<[&str; 8]> = path.split('/').skip(1).collect();
         let suffixed = self.suffixed.as_ref().filter(|_| suffix);
+        let is_last = |glob: &Glob, name| glob.matches(name) || suffixed.is_some_and(|glob| glob.matches(name));
         // Wildcard matching with one point to return to: the latest `**`, and what it has taken.
-        let (mut segment, mut name, mut retry) = (0, 0, None);
+        // `rest` is empty, or starts with the slash before the next name.
+        let mut rest = path.find('/').map_or("", |slash| &path[slash..]);
+        let mut segments = &self.segments[..];
+        let mut retry = None;
         loop {
-            let last = segment + 1 == self.segments.len();
-            match (self.segments.get(segment), names.get(name)) {
-                (None, rest) if rest.is_none() || !self.anchored => return true,
-                (Some(None), _) => (segment, retry) = (segment + 1, Some((segment, name))),
-                (Some(Some(glob)), Some(text))
-                    if glob.matches(text) || (last && suffixed.is_some_and(|glob| glob.matches(text))) =>
-                {
-                    (segment, name) = (segment + 1, name + 1);
+            match segments {
+                [] if rest.is_empty() || !self.anchored => return true,
+                // Only the last name can match, so the others are not looked at.
+                [None, Some(glob)] if self.anchored => {
+                    let may_match = suffixed.is_some() || rest.ends_with(glob.ending());
+                    return may_match && last_name(rest).is_some_and(|name| is_last(glob, name));
                 }
-                _ => match retry {
-                    Some((any, taken)) if taken < names.len() => (segment, name) = (any, taken + 1),
-                    _ => return false,
-                },
+                [None, later @ ..] => {
+                    segments = later;
+                    retry = Some((later, rest));
+                    continue;
+                }
+                [Some(glob), later @ ..] => {
+                    if let Some((name, after)) = first_name(rest)
+                        && if later.is_empty() { is_last(glob, name) } else { glob.matches(name) }
+                    {
+                        segments = later;
+                        rest = after;
+                        continue;
+                    }
+                }
+                [] => {}
             }
+            let Some((later, taken_to)) = retry else { return false };
+            let Some((_, after)) = first_name(taken_to) else { return false };
+            segments = later;
+            rest = after;
+            retry = Some((later, after));
         }
+    }
+
+    /// What every path that it covers starts with.
+    pub fn prefix(&self) -> &str {
+        &self.prefix
     }
 
     /// Greater for a pattern that spells out more.
     pub fn specificity(&self) -> usize {
         2 * self.text.trim_end_matches(['/', '$']).replace('*', "").len() + usize::from(self.anchored)
     }
+}
+
+/// The name that follows the leading slash of `path`, and what follows that.
+fn first_name(path: &str) -> Option<(&str, &str)> {
+    let path = path.strip_prefix('/')?;
+    Some(path.split_at(memchr(b'/', path.as_bytes()).unwrap_or(path.len())))
+}
+
+fn last_name(path: &str) -> Option<&str> {
+    Some(&path[memrchr(b'/', path.as_bytes())? + 1..])
 }
 
 /// By what they cover, however they are spelled.
@@ -193,6 +221,12 @@ mod tests {
             ("/a/**/z", "/a/z", true),
             ("*.css", "/a/b.css", true),
             ("*.css", "/a.css/b", false),
+            ("*.css", "/a/b.css.map", true),
+            ("*.css", "/", false),
+            ("/a/**/b/**/*.z$", "/a/x/b/b/y.z", true),
+            ("/a/**/b/**/*.z$", "/a/x/y.z/b", false),
+            ("/a/**/b/c", "/a/b/b/c/d", true),
+            ("/a/**$", "/a/b/c", true),
             ("/Caf%C3%A9", "/café", true),
         ] {
             assert_eq!(pattern.parse::<PathPattern>().unwrap().matches(path, true), expected, "{pattern} on {path}");

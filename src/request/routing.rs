@@ -1,6 +1,6 @@
 //! Which route serves a request.
 
-use super::{HostPattern, PathPattern, Readings};
+use super::{HostPattern, Needs, PathPattern, Readings};
 
 /// The name of the route that `[upstream]` makes.
 pub const DEFAULT_ROUTE: &str = "default";
@@ -75,16 +75,19 @@ impl Router {
         Self { selectors }
     }
 
-    /// Whether the choice of a route depends on the host.
-    pub fn reads_host(&self) -> bool {
-        self.selectors.iter().any(|selector| !selector.hosts.is_empty())
+    /// What the choice of a route depends on.
+    pub fn needs(&self) -> Needs {
+        Needs {
+            path: self.selectors.iter().any(|selector| !selector.paths.is_empty() || selector.confined),
+            host: self.selectors.iter().any(|selector| !selector.hosts.is_empty()),
+        }
     }
 
     /// The route with the most specific host, and then the longest path.
     ///
     /// A host that some route names is served only by routes that name it as closely. Every reading
     /// of the path must lead to the same route.
-    pub(super) fn choose(&self, host: &str, path: &str, readings: &Readings<'_>) -> Result<RouteId<'_>, RouteError> {
+    pub(super) fn choose(&self, host: &str, readings: &Readings<'_>) -> Result<RouteId<'_>, RouteError> {
         let host_ranks = self.selectors.iter().filter_map(|selector| selector.host_rank(host));
         let best_host = host_ranks.max().ok_or(RouteError::NotFound)?;
         let mut choices = readings.iter().map(|reading| self.longest_path(host, best_host, reading));
@@ -94,7 +97,7 @@ impl Router {
         }
         let index = first.ok_or(RouteError::NotFound)?;
         let selector = &self.selectors[index];
-        if selector.confined && Readings::climbs(path) {
+        if selector.confined && readings.climbs() {
             return Err(RouteError::Climbs);
         }
         Ok(RouteId { index, name: &selector.name })

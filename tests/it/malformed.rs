@@ -5,8 +5,10 @@ use crate::support::*;
 #[test]
 fn a_bad_request_gets_its_status_and_costs_nothing() {
     let app = App::start();
-    let proxy =
-        Proxy::start(&format!("upstream = {{ url = '{}', max_body = '1KB' }}; rule.a.limit = '1/h'", app.address));
+    let proxy = Proxy::start(&format!(
+        "upstream = {{ url = '{}', max_body = '1KB' }}; rule.a = {{ limit = '1/h', match.path = '/' }}",
+        app.address
+    ));
     let fields = |count| format!("GET /{}", "\nA: b".repeat(count));
     for (bytes, status) in [
         ("\x16\x03\x01 hello\r\n\r\n".to_owned(), 400),
@@ -32,6 +34,14 @@ fn a_bad_request_gets_its_status_and_costs_nothing() {
     }
     assert!(app.requests().is_empty());
     assert_eq!(proxy.status(&format!("{}\nB: {}", fields(250), "b".repeat(60_000))), 200);
+}
+
+#[test]
+fn a_path_that_nothing_reads_is_not_worked_through() {
+    let app = App::start();
+    let path = "/a;b//./%2f..%3b/../x".repeat(2000);
+    assert_eq!(Proxy::before(&app, NO_LIMIT).status(&format!("GET {path}")), 200);
+    assert_eq!(app.last().word(1), path);
 }
 
 #[test]
