@@ -17,7 +17,7 @@ use tokio::{net::TcpListener, task::JoinHandle, time::timeout};
 use self::api::ApiError;
 use crate::{proxy::Shared, request::digest};
 
-const MAX_CONNECTIONS: usize = 64;
+const MAX_HEAD: usize = 32 * 1024;
 const MAX_BODY: usize = 128 * 1024;
 
 /// For a request's head, and for its body.
@@ -35,7 +35,7 @@ const DASHBOARD: [(&str, &str, &str); 3] = [
     ("/dashboard.js", "text/javascript; charset=utf-8", include_str!("admin/dashboard/dashboard.js")),
 ];
 
-pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
+pub async fn serve(listener: TcpListener, shared: Arc<Shared>, max_connections: usize) {
     let mut open = VecDeque::<JoinHandle<()>>::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -44,12 +44,12 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
         };
         // The oldest makes room, so that idle connections never keep a health check waiting.
         open.retain(|connection| !connection.is_finished());
-        open.drain(..(open.len() + 1).saturating_sub(MAX_CONNECTIONS)).for_each(|oldest| oldest.abort());
+        open.drain(..(open.len() + 1).saturating_sub(max_connections.max(1))).for_each(|oldest| oldest.abort());
         let shared = shared.clone();
         open.push_back(tokio::spawn(async move {
             let service = service_fn(|request| async { Ok::<_, Infallible>(answer(request, &shared).await) });
             let mut builder = http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT);
+            builder.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT).max_buf_size(MAX_HEAD);
             let _ = builder.serve_connection(TokioIo::new(stream), service).await;
         }));
     }

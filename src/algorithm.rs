@@ -19,7 +19,7 @@ pub use time::{DAY, HOUR, MICROSECOND, MILLISECOND, MINUTE, SECOND, Span, Timest
 pub use window::{Window, WindowEntry};
 
 /// The numbers of one limit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Meter {
     Bucket(Bucket),
     Window(Window),

@@ -27,18 +27,21 @@ mod tests;
 mod tier;
 #[cfg(feature = "proxy")]
 mod tls;
+#[cfg(feature = "proxy")]
+mod trust;
+mod warnings;
 
 use std::path::{Path, PathBuf};
 
 pub use budget::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging};
-pub use describe::warnings;
 pub use mistake::ConfigError;
 pub use refusal::{Cors, Refusal};
 pub use rule::{Kind, Rule};
 pub use source::Stamps;
-pub use store::{Location, OnError, RedisConfig, StoreConfig, Topology};
+pub use store::{DEFAULT_MAX_KEYS, Location, OnError, RedisConfig, StoreConfig, Topology};
+pub use warnings::warnings;
 
-use self::{node::Section, source::Source};
+use self::{matcher::RouteNames, node::Section, source::Source};
 #[cfg(feature = "proxy")]
 pub use self::{
     proxy::Config,
@@ -87,13 +90,13 @@ impl Origin {
             if let Some(setting) = file.get("client").and_then(|client| client.child("proxy_protocol")) {
                 setting.reject(format!("`proxy_protocol` does not apply here: {WHY}"));
             }
-            read_policy(file, client::read(file).0, &[])
+            read_policy(file, client::read(file).0, &RouteNames::new())
         };
         Source::read(self, read).0
     }
 }
 
-fn read_policy(file: &Section<'_>, client: ClientPolicy, routes: &[String]) -> Policy {
+fn read_policy(file: &Section<'_>, client: ClientPolicy, routes: &RouteNames) -> Policy {
     let refusal = file.read("refusal", |node| refusal::read(node, Refusal::default())).unwrap_or_default();
     let tables = file.get("rule").map(|rules| rules.entries());
     if tables.as_ref().is_none_or(Vec::is_empty) {

@@ -95,7 +95,7 @@ fn limiter_for_state() -> Limiter {
 
 fn saved(limiter: &Limiter) -> Vec<u8> {
     let mut file = Vec::new();
-    store::save(limiter.store(), NOW, &mut file).expect("writing to a vector cannot fail");
+    store::save(limiter.store(), store::Purpose::Keeping, NOW, &mut file).expect("writing to a vector cannot fail");
     file
 }
 

@@ -74,7 +74,7 @@ impl RateLimitLayer {
             _ => None,
         };
         let maintained = limiter.clone();
-        let maintenance = Maintenance::start(file, move || maintained.clone(), |_| {})?;
+        let maintenance = Maintenance::start(file, move || maintained.clone())?;
         Ok(Self {
             limiter,
             _maintenance: maintenance.into(),

@@ -35,7 +35,7 @@ pub use claim::{Claim, NoClaim};
 pub use client_counts::{ClientCountGuard, ClientCounts};
 pub use decision::{Decision, RuleDecision};
 pub use in_flight::WaitQueue;
-pub use maintenance::{Maintenance, Wakeup};
+pub use maintenance::Maintenance;
 pub use outcome::Outcome;
 pub use response::go_duration;
 pub use rule::ActiveRule;

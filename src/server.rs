@@ -1,23 +1,34 @@
 //! The running process: threads, signals, reloads and shutdown.
 
+mod descriptors;
+mod listeners;
 mod reload;
 mod workers;
 
-use std::{io, net::SocketAddr, num::NonZero, path::Path, sync::Arc, thread, time::Duration};
+use std::{
+    io,
+    net::SocketAddr,
+    path::Path,
+    sync::{Arc, mpsc},
+    time::Duration,
+};
 
 use tokio::{
     runtime::{self, Runtime},
     signal::unix::{Signal, SignalKind, signal},
+    sync::oneshot,
+    task::JoinSet,
     time::{sleep, timeout},
 };
 
+pub use listeners::Inherited;
 pub use reload::Reloader;
 
-use self::workers::Workers;
+use self::{descriptors::Descriptors, workers::Workers};
 use crate::{
     admin,
-    config::{Config, Listen, Location, warnings},
-    limiter::{Maintenance, Wakeup},
+    config::{Config, Location},
+    limiter::Maintenance,
     proxy::{Generation, Listener, Shared},
     store::StateFile,
 };
@@ -32,48 +43,67 @@ pub struct Server {
     shared: Arc<Shared>,
     workers: Workers,
     maintenance: Maintenance,
+    /// Takes each SIGHUP to the thread that reloads, if there is one.
+    hangups: Option<mpsc::Sender<()>>,
+    admin: AdminPort,
     /// For signals and the admin port, which so answer while every worker is busy.
     control: Runtime,
     signals: [Signal; 3],
 }
 
+/// Dropping it closes the port.
+#[derive(Default)]
+struct AdminPort {
+    listeners: Vec<Listener>,
+    tasks: JoinSet<()>,
+}
+
 impl Server {
     /// Binds every port, restores the state and starts serving.
-    pub fn start(config: Config, reloader: Option<Reloader>) -> io::Result<Self> {
+    pub fn start(config: Config, mut inherited: Inherited, reloader: Option<Reloader>) -> io::Result<Self> {
         let control = runtime::Builder::new_current_thread().enable_all().build()?;
         let _context = control.enter();
         let signals =
             [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?];
 
-        let bind_all = |all: &[Listen], secure| {
-            all.iter().map(|&one| Listener::bind(one, all, secure)).collect::<io::Result<Vec<_>>>()
-        };
-        let mut listeners = bind_all(&config.ports.listen, false)?;
-        listeners.extend(bind_all(config.tls.as_ref().map_or(&[], |tls| &tls.listen), true)?);
-        let admin = config.ports.admin.as_ref().map(|admin| Listener::bind(admin.listen, &[], false)).transpose()?;
-        let (address, admin_address) = (listeners[0].address, admin.as_ref().map(|admin| admin.address));
-
-        let threads = config.threads.unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get));
+        // Clients can connect from here on, and wait while the state is taken over and read.
+        let listeners = inherited.take_listeners(&config)?;
+        let address = listeners[0].address;
+        let admin_listen = config.ports.admin.as_ref().map(|admin| admin.listen);
+        let threads = config.thread_count();
+        let descriptors = Descriptors::divide(threads, listeners.len());
         let generation = Generation::first(config)?;
         let state_file = open_state_file(&generation, address.port())?;
-        let shared = Arc::new(Shared::new(generation));
-        limit_connections(&shared, threads);
+        let shared = Arc::new(Shared::new(generation, descriptors.traffic));
+
+        let mut admin = AdminPort::default();
+        if let Some(listen) = admin_listen {
+            admin.listeners = inherited.take_admin(listen)?;
+        }
+        for listener in &admin.listeners {
+            let socket = tokio::net::TcpListener::from_std(listener.try_clone()?.socket)?;
+            admin.tasks.spawn(admin::serve(socket, shared.clone(), descriptors.admin / admin.listeners.len()));
+        }
+        let admin_address = admin.listeners.first().map(|listener| listener.address);
+
         let workers = Workers::start(&shared, threads, &listeners)?;
         announce(&shared, threads, admin_address, &listeners);
-        if let Some(admin) = admin {
-            control.spawn(admin::serve(tokio::net::TcpListener::from_std(admin.socket)?, shared.clone()));
-        }
-        let maintenance = start_maintenance(&shared, state_file, reloader, threads)?;
-        Ok(Self { address, admin_address, shared, workers, maintenance, control, signals })
+        let maintained = shared.clone();
+        let maintenance = Maintenance::start(state_file, move || maintained.generation.load().limiter.clone())?;
+        let hangups = reloader.map(|reloader| reloader.start(shared.clone())).transpose()?;
+        Ok(Self { address, admin_address, shared, workers, maintenance, hangups, admin, control, signals })
     }
 
     /// Serves until `work` ends or SIGTERM or SIGINT comes, then drains and saves.
     pub fn run_while(mut self, work: impl Future<Output = ()>) {
         let [terminate, interrupt, hangup] = &mut self.signals;
         self.control.block_on(async {
-            let reload_on_hangup = async {
+            let hangups = self.hangups;
+            let reload_on_hangup = async move {
                 while hangup.recv().await.is_some() {
-                    self.maintenance.wake();
+                    if let Some(hangups) = &hangups {
+                        let _ = hangups.send(());
+                    }
                 }
             };
             tokio::select! {
@@ -83,6 +113,7 @@ impl Server {
                 _ = interrupt.recv() => {}
             }
             self.workers.stop_accepting();
+            make_way(&self.maintenance, self.admin);
             // A second Ctrl-C means now.
             tokio::select! {
                 () = drain(&self.shared) => {}
@@ -95,6 +126,24 @@ impl Server {
         self.shared.generation.load().flush_log();
         tracing::info!("stopped");
     }
+}
+
+/// Lets a process that starts during the drain have the state file and the admin port.
+fn make_way(maintenance: &Maintenance, admin: AdminPort) {
+    for listener in &admin.listeners {
+        let _ = listener.make_way();
+    }
+    let (handed_over, handover) = oneshot::channel();
+    maintenance.offer_state(move || {
+        let _ = handed_over.send(());
+    });
+    tokio::spawn(async move {
+        // Once the new process has the counts, it alone should answer for them.
+        let _admin = admin;
+        if handover.await.is_err() {
+            std::future::pending::<()>().await;
+        }
+    });
 }
 
 async fn drain(shared: &Shared) {
@@ -140,44 +189,9 @@ fn open_state_file(generation: &Generation, port: u16) -> io::Result<Option<Stat
     }
 }
 
-/// The limiter's maintenance, whose thread also reloads. It is woken for SIGHUP.
-fn start_maintenance(
-    shared: &Arc<Shared>,
-    state_file: Option<StateFile>,
-    mut reloader: Option<Reloader>,
-    threads: usize,
-) -> io::Result<Maintenance> {
-    let limiter = {
-        let shared = shared.clone();
-        move || shared.generation.load().limiter.clone()
-    };
-    let shared = shared.clone();
-    Maintenance::start(state_file, limiter, move |wakeup| {
-        let is_hangup = wakeup == Wakeup::Requested;
-        if is_hangup && let Err(error) = shared.generation.load().reopen_log() {
-            tracing::error!("{error}");
-        }
-        if let Some(reloader) = &mut reloader
-            && (is_hangup || reloader.change_has_stood())
-        {
-            reloader.reload(&shared);
-            limit_connections(&shared, threads);
-        }
-    })
-}
-
-/// Raises the descriptor limit, and fits `max_connections` to it: each client may need a second
-/// descriptor for the app.
-fn limit_connections(shared: &Shared, threads: usize) {
-    let descriptors = rlimit::increase_nofile_limit(u64::MAX).map_or(1024, |limit| limit as usize);
-    let reserved = 24 + 6 * threads;
-    shared.connections.set_limit(
-        shared.generation.load().config.max_connections.min(descriptors.saturating_sub(reserved) / 2).max(1),
-    );
-}
-
 fn announce(shared: &Shared, threads: usize, admin: Option<SocketAddr>, listeners: &[Listener]) {
-    let config = &shared.generation.load().config;
+    let generation = shared.generation.load();
+    let config = &generation.config;
     let lowered =
         if shared.connections.limit() < config.max_connections { " (as the descriptor limit allows)" } else { "" };
     tracing::info!(
@@ -185,9 +199,10 @@ fn announce(shared: &Shared, threads: usize, admin: Option<SocketAddr>, listener
         env!("CARGO_PKG_VERSION"),
         shared.connections.limit()
     );
+    tracing::info!("memory: {}", generation.memory);
     config.routes.iter().for_each(|route| tracing::info!("route {}: {route}", route.name()));
     config.policy.rules.iter().for_each(|rule| tracing::info!("rule {}: {rule}", rule.name));
-    warnings(&config.policy).iter().for_each(|warning| tracing::warn!("{warning}"));
+    generation.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     if let Some(address) = admin {
         tracing::info!("admin port on http://{address}");
     }

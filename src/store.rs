@@ -10,12 +10,14 @@ mod charge;
 mod clock;
 mod eviction;
 mod handle;
+mod late_counts;
 mod memory;
 mod record;
 #[cfg(feature = "redis")]
 mod redis;
 mod snapshot;
 mod state_file;
+mod state_lock;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -32,8 +34,9 @@ pub use clock::Clock;
 pub use handle::TableHandle;
 pub use record::Balance;
 #[cfg(any(test, fuzzing))]
-pub use snapshot::{restore, save};
-pub use state_file::{StateError, StateFile};
+pub use snapshot::{Purpose, restore, save};
+pub use state_file::{HandedOver, StateError, StateFile};
+pub use state_lock::StateLock;
 pub use table::Table;
 
 use self::{backend::Backend, bans::Bans, memory::Memory};

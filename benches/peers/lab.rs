@@ -1,6 +1,6 @@
 //! The origin, the proxies with like settings, and the load.
 
-use std::{fs, process::Command};
+use std::{fs, net::SocketAddr, process::Command};
 
 use tempfile::TempDir;
 
@@ -26,10 +26,13 @@ const BROWSER: [&str; 9] = [
     "Sec-Fetch-Site: same-origin",
 ];
 
+/// Quicker than nginx's defaults, and with nothing written to disk.
+pub const LARGE_BUFFERS: &str = "proxy_buffers 8 64k; proxy_request_buffering off; client_body_buffer_size 64k;";
+
 pub struct Lab {
     pub folder: TempDir,
     pub origin: u16,
-    certificate: Certificate,
+    pub certificate: Certificate,
     _origin: Process,
 }
 
@@ -70,8 +73,9 @@ impl Lab {
     pub fn start() -> Self {
         let (folder, origin) = (TempDir::new().unwrap(), free_port());
         fs::write(folder.path().join("large"), vec![b'x'; 1 << 20]).unwrap();
+        fs::File::create(folder.path().join("huge")).unwrap().set_len(1 << 30).unwrap();
         let locations = format!(
-            "location / {{ return 200 'Hello, world'; }} location /large {{ root {}; sendfile on; }}",
+            "location / {{ return 200 'Hello, world'; }} location ~ ^/(large|huge)$ {{ root {}; sendfile on; }}",
             folder.path().display()
         );
         let nginx = nginx_command(
@@ -126,20 +130,24 @@ impl Lab {
     }
 
     pub fn nginx(&self, setup: Setup) -> Subject {
+        self.nginx_with(setup, local(self.origin), LARGE_BUFFERS)
+    }
+
+    pub fn nginx_with(&self, setup: Setup, origin: SocketAddr, buffers: &str) -> Subject {
         let (rate, burst) = if setup.refuses { ("1r/m", "") } else { ("1000000r/s", "burst=1000000 nodelay") };
         let log = if setup.logs {
             format!("access_log {} combined buffer=64k;", self.file("", "log"))
         } else {
             String::new()
         };
-        let (origin, cert, key) = (local(self.origin), self.certificate.file("pem"), self.certificate.file("key"));
+        let (cert, key) = (self.certificate.file("pem"), self.certificate.file("key"));
         self.subject("nginx", |port, tls_port| {
             let http = format!(
                 "limit_req_zone $binary_remote_addr zone=z:10m rate={rate}; limit_req_status 429; keepalive_requests 1000000000;
                  upstream app {{ server {origin}; keepalive 256; keepalive_requests 1000000000; }}
                  server {{ listen {}; listen {} ssl http2; ssl_certificate {cert:?}; ssl_certificate_key {key:?}; ssl_protocols TLSv1.3; {log}
                    location / {{ limit_req zone=z {burst}; proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection '';
-                     proxy_buffers 8 64k; proxy_max_temp_file_size 0; proxy_set_header Host $http_host;
+                     {buffers} proxy_max_temp_file_size 0; proxy_set_header Host $http_host;
                      proxy_set_header X-Forwarded-For $remote_addr; proxy_set_header X-Forwarded-Proto $scheme;
                      proxy_set_header X-Forwarded-Host $http_host; proxy_set_header X-Real-IP $remote_addr; }} }}",
                 local(port), local(tls_port)

@@ -5,6 +5,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod floods;
 mod instructions;
 mod lab;
 mod memory;
@@ -18,7 +19,7 @@ use lab::Lab;
 
 type Row = fn(&Lab);
 
-const ROWS: [(&str, Row); 19] = [
+const ROWS: [(&str, Row); 26] = [
     ("forwarded", requests::forwarded),
     ("refused", requests::refused),
     ("instructions", instructions::per_request),
@@ -26,6 +27,8 @@ const ROWS: [(&str, Row); 19] = [
     ("tls", requests::tls),
     ("http2", requests::http2),
     ("large", requests::large),
+    ("upload", requests::upload),
+    ("paths", requests::paths),
     ("connect", requests::connect),
     ("log", requests::log),
     ("rules", requests::rules),
@@ -35,6 +38,11 @@ const ROWS: [(&str, Row); 19] = [
     ("key-memory", memory::per_key),
     ("full-table", memory::full_table),
     ("idle", memory::idle),
+    ("stalled", memory::stalled),
+    ("floods", floods::floods),
+    ("heavy-use", floods::heavy_use),
+    ("counted", floods::counted),
+    ("reload", others::reload),
     ("redis", others::redis),
     ("fair", others::fair_queue),
     ("replay", others::replay),

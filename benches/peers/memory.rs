@@ -1,6 +1,6 @@
 //! What keys and idle connections take, and what maintenance does to requests.
 
-use std::net::SocketAddr;
+use std::{any::Any, net::SocketAddr};
 
 use crate::{lab::*, requests::LIVE_KEYS, support::*};
 
@@ -94,5 +94,32 @@ pub fn idle(lab: &Lab) {
             subject.name,
             subject.process.memory("VmRSS").saturating_sub(before) / count
         );
+    }
+}
+
+pub fn stalled(lab: &Lab) {
+    const COUNT: u64 = 1000;
+    for is_secure in [false, true] {
+        for subject in [lab.penstock(Setup::default()), lab.nginx_with(Setup::default(), local(lab.origin), "")] {
+            wrk(&subject, "/", "");
+            let before = subject.process.memory("VmRSS");
+            let open = |_| -> Box<dyn Any> {
+                pause(1);
+                if is_secure {
+                    let mut wire = lab.certificate.connect(local(subject.tls_port), "localhost", "http/1.1");
+                    wire.send("GET /huge");
+                    Box::new(wire)
+                } else {
+                    let mut wire = connect(local(subject.port));
+                    wire.send("GET /huge");
+                    Box::new(wire)
+                }
+            };
+            let _unread: Vec<_> = (0..COUNT).map(open).collect();
+            pause(3000);
+            let name = format!("{}{}", subject.name, if is_secure { ", TLS" } else { "" });
+            let taken = subject.process.memory("VmRSS").saturating_sub(before);
+            println!("  {name:24}{:9} bytes for each of {COUNT}", taken / COUNT);
+        }
     }
 }

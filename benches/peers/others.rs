@@ -123,3 +123,28 @@ fn write_log(lab: &Lab, lines: i64) -> String {
     log.flush().unwrap();
     path
 }
+
+/// The CPU time of a reload, and the memory of a rule that has seen no request.
+pub fn reload(_: &Lab) {
+    let rules = |count: usize| -> String {
+        let rule = |number| {
+            let key = ["ip", "bearer"][number % 2];
+            format!("rule.r{number} = {{ limit = '5/min', key = '{key}', match.path = '/p{}' }}\n", number / 2)
+        };
+        format!("upstream = 'app:80'\n{}", (0..count).map(rule).collect::<String>())
+    };
+    let [(small_time, small_memory), (large_time, large_memory)] = [500, 5000].map(|count| {
+        let config = rules(count);
+        let proxy = Proxy::start(&config);
+        pause(2000);
+        let memory = proxy.process.memory("VmRSS");
+        let times = (0..5).map(|_| {
+            let before = proxy.process.cpu_time();
+            proxy.reload(&config);
+            (proxy.process.cpu_time() - before) as f64 / 1e6
+        });
+        (median(times.collect()), memory)
+    });
+    println!("  5,000 rules: {large_time:.0} ms, {:.1} times as long as 500", large_time / small_time);
+    println!("  {} bytes a rule", (large_memory - small_memory) / 4500);
+}

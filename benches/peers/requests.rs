@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     lab::*,
-    support::{self, BINARY, NO_LIMIT, TRUST_LOOPBACK, free_port, local, pause},
+    support::{self, BINARY, BusyApp, NO_LIMIT, TRUST_LOOPBACK, free_port, local, pause},
 };
 
 fn three(lab: &Lab) -> [Subject; 3] {
@@ -65,6 +65,56 @@ pub fn http2(lab: &Lab) {
 
 pub fn large(lab: &Lab) {
     compare_cpu(&three(lab), |subject| wrk(subject, "/large", "-c8"));
+}
+
+pub fn upload(lab: &Lab) {
+    let posts = format!("-c8 -s {}", lab.file("wrk.method = 'POST'\nwrk.body = string.rep('x', 1000000)", "lua"));
+    let app = BusyApp::start();
+    let subjects = [
+        lab.penstock_with("Penstock", BINARY, &format!("upstream = '{}'; {NO_LIMIT}", app.address)),
+        lab.nginx_with(Setup::default(), app.address, LARGE_BUFFERS),
+    ];
+    compare_cpu(&subjects, |subject| wrk(subject, "/", &posts));
+}
+
+/// Paths of 8 KB from an address that is refused, under the WordPress recipe.
+pub fn paths(lab: &Lab) {
+    const TAIL: &str = "//b/./c;d/e%2ff\\g";
+    let recipe = std::fs::read_to_string(support::source("config/wordpress.toml")).unwrap().replace("; ", ", ");
+    let recipe = recipe.replace("localhost:8000", &local(lab.origin).to_string()).replace("1200/min", "1/day");
+    let subject = lab.penstock_with("Penstock", BINARY, &recipe);
+    let cost = |path: &str| {
+        let url = format!("http://{}/", local(subject.port));
+        let options = format!("-c8 -s {}", lab.file(&format!("wrk.path = [[{path}]]"), "lua"));
+        let before = subject.process.cpu_time();
+        let requests = wrk_report(&url, &options, true).0;
+        (subject.process.cpu_time() - before) as f64 / 1000.0 / requests as f64
+    };
+    let filled =
+        |start: &str, unit: &str, end: &str| format!("{start}{}{end}", unit.repeat((7800 - start.len()) / unit.len()));
+    let plain = filled("", "/a", "");
+    for (name, path) in [
+        ("many readings, odd at the end", filled("", "/a", TAIL)),
+        ("the same, as an asset", filled("", "/a", &format!("{TAIL}.woff2"))),
+        ("the same, in one segment", filled(&format!("{TAIL}/"), "a", ".woff2")),
+        ("a query of many names", filled("/wp-login.php?", "a&", "")),
+        ("odd throughout", filled("", "/a;b//./%2f", "")),
+        ("dots", filled("", "/.", TAIL)),
+        ("nearly dots", filled(TAIL, "/.a", "")),
+        ("parameters", filled("", "/;", TAIL)),
+        ("escapes", filled("", "%2f%2e", "").replacen('%', "/%", 1)),
+        ("escapes of escapes", filled("/", "%%63%33%%38%39a", TAIL)),
+        ("percent signs", filled("/", "%", TAIL)),
+        ("nearly scripts", filled("/", ".php.", TAIL)),
+        ("capitals that are not ASCII", filled("/", "É", TAIL)),
+        ("Greek capital sigmas", filled("/", "Σ", TAIL)),
+        ("both, with dots", filled("/", "Σ/.", TAIL)),
+    ] {
+        let rounds: Vec<_> = (0..3).map(|_| (cost(&path), cost(&plain))).collect();
+        let ratio = median(rounds.iter().map(|(odd, plain)| odd / plain).collect());
+        let status = support::connect(local(subject.port)).ask(&format!("GET {path}")).status();
+        println!("  {name:32}{status} {:6.0} µs = {ratio:.1} times a plain path", rounds[0].0);
+    }
 }
 
 pub fn connect(lab: &Lab) {

@@ -12,7 +12,7 @@ use crate::{
     limiter::Outcome,
     log,
     metrics::{Histogram, StatusCounters},
-    proxy::{ActiveUpstream, Generation, Shared},
+    proxy::{ActiveUpstream, Generation, Resource, Shared, resident_memory},
 };
 
 #[derive(Default)]
@@ -108,6 +108,7 @@ pub fn render(shared: &Shared, generation: &Generation) -> String {
     let store = generation.limiter.store_health();
     page.single("connections", "gauge", "Open client connections.", shared.connections.open());
     page.single("max_connections", "gauge", "The bound on client connections.", shared.connections.limit());
+    capacity(&mut page, shared, generation);
     page.single("held_requests", "gauge", "Requests that rules are holding.", generation.limiter.held());
     page.single(
         "store_up",
@@ -129,4 +130,32 @@ pub fn render(shared: &Shared, generation: &Generation) -> String {
         log::DROPPED.load(Relaxed),
     );
     page.0
+}
+
+fn capacity(page: &mut Page, shared: &Shared, generation: &Generation) {
+    let capacity = &shared.capacity;
+    if let Some(resident) = resident_memory() {
+        page.single("memory_bytes", "gauge", "Resident memory.", resident);
+    }
+    page.single("max_memory_bytes", "gauge", "The bound on resident memory.", generation.memory.max_memory);
+    for (name, resource, what) in [
+        ("traffic_memory_bytes", Resource::Memory, "memory counted for connections, requests and buffers"),
+        ("descriptors", Resource::Descriptors, "descriptors of connections to clients and to apps"),
+    ] {
+        page.single(name, "gauge", &format!("The {what}."), capacity.used(resource));
+        page.single(&format!("max_{name}"), "gauge", &format!("The bound on the {what}."), capacity.limit(resource));
+    }
+    page.family(
+        "connections_evicted_total",
+        "counter",
+        "Connections closed to make room, by what they were doing.",
+        capacity.evictions().map(|(standing, count)| (format!("{{state=\"{}\"}}", standing.name()), count)),
+    );
+    let turned_away = [("connection", &capacity.connections_turned_away), ("request", &capacity.requests_turned_away)];
+    page.family(
+        "turned_away_total",
+        "counter",
+        "New connections and requests for which there was no room.",
+        turned_away.map(|(kind, count)| (format!("{{kind=\"{kind}\"}}"), count.load(Relaxed))),
+    );
 }

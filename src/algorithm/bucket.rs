@@ -23,7 +23,7 @@ const LAST_MOMENT: Timestamp = Timestamp::from_micros(1 << 53);
 /// full again, so its *level* is how far that lies ahead, and a key needs no upkeep while it rests.
 ///
 /// Intervals are rounded up, so a bucket never passes more than its rate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Bucket {
     pub size: u64,
     pub unit: u64,

@@ -13,7 +13,7 @@ const SLICES: u64 = 60;
 /// At most `count` in any span of `period`.
 ///
 /// An entry expires one period after the *last* request in it, so sharing one only ever delays.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Window {
     pub count: u64,
     pub period: Span,

@@ -9,9 +9,9 @@ use serde_json::json;
 use super::{Report, Settings, print};
 use crate::{
     algorithm::in_words,
-    config::{Charging, Config, Listen, Location, Rule, warnings},
+    config::{Charging, Config, Listen, Rule, warnings},
+    proxy::{Machine, MemoryPlan},
     request::AddressSet,
-    store::Table,
 };
 
 #[derive(Serialize)]
@@ -19,7 +19,18 @@ struct Checked {
     ok: bool,
     routes: Vec<Described>,
     rules: Vec<CheckedRule>,
+    memory: Memory,
     warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Memory {
+    description: String,
+    max_bytes: usize,
+    key_bytes: usize,
+    traffic_bytes: usize,
+    program_bytes: usize,
+    max_keys: usize,
 }
 
 #[derive(Serialize)]
@@ -45,6 +56,7 @@ pub fn run(settings: &Settings, report: &Report) -> anyhow::Result<String> {
             print(&format!("{:#}", json!({ "ok": false, "errors": error.mistakes })));
         }
     })?;
+    let plan = MemoryPlan::new(&config, Machine::read());
     let checked = Checked {
         ok: true,
         routes: config
@@ -52,28 +64,30 @@ pub fn run(settings: &Settings, report: &Report) -> anyhow::Result<String> {
             .iter()
             .map(|route| Described { name: route.name().into(), description: route.to_string() })
             .collect(),
-        rules: config.policy.rules.iter().map(|rule| check_rule(rule, &config)).collect(),
-        warnings: warnings(&config.policy),
+        rules: config.policy.rules.iter().map(|rule| check_rule(rule, plan.max_keys, &config)).collect(),
+        memory: Memory {
+            description: plan.to_string(),
+            max_bytes: plan.max_memory,
+            key_bytes: plan.keys,
+            traffic_bytes: plan.traffic,
+            program_bytes: plan.program,
+            max_keys: plan.max_keys,
+        },
+        warnings: [warnings(&config.policy), plan.warnings()].concat(),
     };
     report.show(&checked, |checked| in_text(checked, &config))
 }
 
-fn check_rule(rule: &Rule, config: &Config) -> CheckedRule {
-    let (budget, store) = (rule.budget(), &config.policy.store);
+fn check_rule(rule: &Rule, max_keys: usize, config: &Config) -> CheckedRule {
+    let budget = rule.budget();
     let counted = budget.filter(|budget| budget.charging != Charging::AppTime);
-    let memory = budget.into_iter().flat_map(|budget| {
-        let keys = if rule.key.is_global() { 1 } else { store.max_keys };
-        let marked = budget.ban_for.is_some() || matches!(store.location, Location::Redis(_));
-        let all = budget.tiers.iter().filter_map(|tier| tier.allowance).chain([budget.allowance]);
-        all.map(move |allowance| Table::bytes_for(keys, &allowance.meter, marked))
-    });
     CheckedRule {
         name: rule.name.clone(),
         description: rule.to_string(),
         algorithm: budget.map(|budget| budget.algorithm.name()),
         most_per_period: counted.map(|budget| budget.most_in_a_period()),
         period_seconds: budget.map(|budget| budget.allowance.rate.period.as_secs_f64()),
-        max_memory_bytes: memory.max().unwrap_or(0),
+        max_memory_bytes: MemoryPlan::bytes_for(rule, max_keys, config),
     }
 }
 
@@ -105,6 +119,7 @@ fn in_text(checked: &Checked, config: &Config) -> String {
                 writeln!(text, "  It takes up to {} of memory.", ByteSize(rule.max_memory_bytes as u64).display().si());
         }
     }
+    let _ = writeln!(text, "\nMemory: {}.", checked.memory.description);
     for warning in &checked.warnings {
         let _ = write!(text, "\nwarning: {warning}\n");
     }

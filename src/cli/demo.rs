@@ -13,7 +13,7 @@ use super::{client::fetch, print};
 use crate::{
     algorithm::{SECOND, Span},
     config::{Algorithm, Origin},
-    server::Server,
+    server::{Inherited, Server},
     store::Clock,
 };
 
@@ -45,7 +45,8 @@ pub fn run(args: &Args) -> anyhow::Result<String> {
         .ok()
         .context("the system gives no random numbers")?;
     let token = hex::encode(secret);
-    let server = Server::start(Origin::Text(configuration(&app.local_addr()?.to_string(), &token)).load(&[])?, None)?;
+    let config = Origin::Text(configuration(&app.local_addr()?.to_string(), &token)).load(&[])?;
+    let server = Server::start(config, Inherited::default(), None)?;
     let (proxy, admin) = (server.address.to_string(), server.admin_address.context("the demo has no admin port")?);
 
     let mut result = Ok(());

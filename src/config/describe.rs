@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use super::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging, Kind, Policy, Rule};
+use super::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging, Kind, Rule};
 use crate::{
     algorithm::{MILLISECOND, Meter, in_words},
     request::{KeyPart, Matcher},
@@ -93,46 +93,4 @@ impl Budget {
             Meter::Window(window) => window.count,
         }
     }
-}
-
-/// Ways round the rules that are valid, and that their author may not have seen.
-pub fn warnings(Policy { rules, client, .. }: &Policy) -> Vec<String> {
-    // A rule that counts only some answers stops invented keys if the app's refusal is among them.
-    let counts_guesses = |budget: &Budget| match &budget.charging {
-        Charging::OnAnswer { statuses, .. } => {
-            statuses.is_empty() || statuses.iter().any(|range| range.contains(&401) || range.contains(&403))
-        }
-        _ => true,
-    };
-    let per_address = |rule: &&Rule| {
-        rule.key.0.iter().all(KeyPart::is_address) && rule.budget().is_some_and(counts_guesses) && !rule.dry_run
-    };
-    let covered = |rule: &Rule| rules.iter().filter(per_address).any(|guard| covers(guard, rule));
-    let warning = |rule: &Rule| {
-        let risk = if rule.key.0.iter().any(KeyPart::is_value) {
-            "a client can invent values for its key, and each gets a fresh budget"
-        } else if !rule.key.tells_clients_apart() {
-            "one client can use up a budget that all share"
-        } else {
-            return None;
-        };
-        Some(format!("rule {}: {risk}. Add a rule with key = \"ip\" for the same requests.", rule.name))
-    };
-    let trusts_all =
-        [[1, 0, 0, 0], [223, 0, 0, 0]].into_iter().all(|address| client.trusted_proxies.contains(address.into()));
-    let forgeable = trusts_all
-        .then(|| "`trusted_proxies` covers the whole internet, so any client can name its own address.".into());
-    rules.iter().filter(|rule| !covered(rule)).filter_map(warning).chain(forgeable).collect()
-}
-
-/// Whether `guard` plainly applies wherever `rule` does.
-fn covers(guard: &Rule, rule: &Rule) -> bool {
-    let within = |inner: &Matcher, outer: &Matcher| {
-        let beneath = |path: &_| outer.paths.iter().any(|above| above.matches(&ToString::to_string(path), true));
-        let only_paths = *outer == Matcher { paths: outer.paths.clone(), ..Matcher::default() };
-        inner == outer || (only_paths && !inner.paths.is_empty() && inner.paths.iter().all(beneath))
-    };
-    let all_within = rule.matches.iter().all(|inner| guard.matches.iter().any(|outer| within(inner, outer)));
-    let excepts_no_more = guard.excepts.iter().all(|except| rule.excepts.contains(except));
-    excepts_no_more && (guard.matches.is_empty() || (!rule.matches.is_empty() && all_within))
 }

@@ -45,6 +45,11 @@ const URL_OR_TABLE: Type = Either(&TEXTS, &Table(UPSTREAM));
 pub(super) const FILE: &[Field] = &[
     field("listen", LISTEN, "Addresses to serve plain HTTP on. Default \":8080\": all interfaces."),
     field("threads", Integer, "Serving threads. Default: the CPUs that the process may use."),
+    field(
+        "max_memory",
+        Either(&Text, &Integer),
+        "Such as \"256MB\". Default: three quarters of the container's limit, or else half the machine's memory.",
+    ),
     field("max_connections", Integer, "Client connections in all. Default 10000, lowered to fit the descriptor limit."),
     field(
         "max_connections_per_ip",
@@ -162,7 +167,7 @@ pub(super) const REFUSAL: &[Field] = &[
 ];
 
 pub(super) const STORE: &[Field] = &[
-    field("max_keys", Integer, "The most keys that a rule remembers. Default 1000000."),
+    field("max_keys", Integer, "The most keys that a rule remembers. Default 1000000, lowered to fit `max_memory`."),
     field("file", Either(&Text, &Boolean), "The state file, or false to keep nothing across restarts."),
     field("redis", Text, "redis://, rediss://, redis+cluster:// or redis+sentinel://. Instead of `file`."),
     field("prefix", Text, "What Redis keys start with. Default \"penstock\"."),
@@ -172,7 +177,7 @@ pub(super) const STORE: &[Field] = &[
 
 pub(super) const TIMEOUTS: &[Field] = &[
     field("header", Text, "For the TLS handshake and a request's head. Default \"10s\"."),
-    field("idle", Text, "Between requests on a connection. Default \"75s\"."),
+    field("idle", Text, "Between requests on a connection. Default \"75s\", and \"16min\" for a trusted proxy."),
     field("stall", Text, "For a client that will not send or take body bytes. Default \"60s\"."),
     field("connect", Text, "For connecting to an upstream. Default \"5s\"."),
     field("shutdown", Text, "For draining on SIGTERM or SIGINT. Default \"8s\"."),

@@ -1,5 +1,7 @@
 //! `match` and `except`.
 
+use std::collections::BTreeSet;
+
 use http::{HeaderName, Method};
 
 use super::{
@@ -8,16 +10,26 @@ use super::{
 };
 use crate::request::{Matcher, ValuePatterns};
 
-pub(super) fn read(node: Node<'_>, routes: &[String]) -> Option<Matcher> {
+/// The names that a matcher's `route` may use.
+pub(super) type RouteNames = BTreeSet<String>;
+
+pub(super) fn read(node: Node<'_>, routes: &RouteNames) -> Option<Matcher> {
     node.require(node.is_table(), format!("a matcher is a table: write {} = {{ path = \"/login\" }}", node.name))?;
     node.require(!node.entries().is_empty(), "an empty matcher holds for every request: give it a field")?;
     let table = node.table(fields::MATCHER)?;
     let values = |node: Node<'_>| Some(ValuePatterns::new(&node.each(|item| item.text())?));
     let named = |field| table.get(field).map(|node| node.entries()).unwrap_or_default().into_iter();
     let route = |item: Node<'_>| {
-        let (name, known) = (item.text()?, Vec::from_iter(routes.iter().map(String::as_str)));
-        item.require(routes.contains(&name), format!("there is no route `{name}`: {}", suggest(&name, &known)))
-            .map(|()| name)
+        let name = item.text()?;
+        if routes.contains(&name) {
+            return Some(name);
+        }
+        // Finding the nearest name takes a pass over them all.
+        if item.source.has_room_for_mistakes() {
+            let known: Vec<&str> = routes.iter().map(String::as_str).collect();
+            item.reject(format!("there is no route `{name}`: {}", suggest(&name, &known)));
+        }
+        None
     };
     Some(Matcher {
         paths: table.read("path", |node| node.each(|item| item.parse())).unwrap_or_default(),

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::algorithm::{Rate, parse_span};
 
 /// The most mistakes that are shown.
-const MAX_SHOWN: usize = 50;
+pub(super) const MAX_SHOWN: usize = 50;
 
 /// Why a configuration was not accepted. It displays every mistake with its line and the fix.
 #[derive(Clone)]

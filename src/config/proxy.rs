@@ -1,5 +1,7 @@
 //! A proxy's whole file.
 
+use std::{num::NonZero, thread};
+
 use super::{
     ConfigError, Origin, Policy, client, read_policy,
     route::{self, Route},
@@ -16,11 +18,19 @@ pub struct Config {
     pub ports: Ports,
     pub tls: Option<Tls>,
     pub threads: Option<usize>,
+    /// In bytes. The default depends on the machine.
+    pub max_memory: Option<usize>,
     pub max_connections: usize,
     pub max_connections_per_ip: usize,
     pub proxy_protocol: bool,
     pub timeouts: Timeouts,
     pub log: Log,
+}
+
+impl Config {
+    pub fn thread_count(&self) -> usize {
+        self.threads.unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get))
+    }
 }
 
 impl Origin {
@@ -44,6 +54,7 @@ impl Origin {
                 ports,
                 tls,
                 threads: file.read("threads", |node| node.integer(1..=1024)),
+                max_memory: file.read("max_memory", serving::max_memory),
                 max_connections: file.read("max_connections", |node| node.integer(1..=10_000_000)).unwrap_or(10_000),
                 max_connections_per_ip: file
                     .read("max_connections_per_ip", |node| node.integer(1..=10_000_000))

@@ -1,19 +1,26 @@
 //! `[upstream]` and `[route.NAME]`.
 
-use std::{fmt, net::IpAddr, path::PathBuf, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+    net::IpAddr,
+    path::PathBuf,
+    sync::Arc,
+};
 
-use bytesize::ByteSize;
 use http::{HeaderValue, Uri, uri::Authority};
 use rustls::{ClientConfig, pki_types::ServerName};
 
 use super::{
     Listen, fields,
+    matcher::RouteNames,
     node::{Node, Section},
-    tls,
+    serving::parse_size,
+    trust::Trust,
 };
 use crate::{
     algorithm::{MINUTE, SECOND, Span},
-    request::{DEFAULT_ROUTE, Matcher, Selector},
+    request::{DEFAULT_ROUTE, Matcher, PathPattern, Selector},
 };
 
 #[derive(Clone, Debug)]
@@ -93,15 +100,13 @@ impl fmt::Display for Member {
     }
 }
 
-/// The names that a matcher's `route` may use.
-pub(super) fn names(file: &Section<'_>) -> Vec<String> {
+pub(super) fn names(file: &Section<'_>) -> RouteNames {
     let named = file.get("route").map(|routes| routes.entries()).unwrap_or_default();
-    file.has("upstream")
-        .then_some(DEFAULT_ROUTE)
-        .into_iter()
-        .chain(named.iter().map(|route| route.name))
-        .map(Into::into)
-        .collect()
+    let mut names: RouteNames = named.iter().map(|route| route.name.into()).collect();
+    if file.has("upstream") {
+        names.insert(DEFAULT_ROUTE.into());
+    }
+    names
 }
 
 /// `own` is where Penstock itself listens.
@@ -109,32 +114,51 @@ pub(super) fn read_all(file: &Section<'_>, own: &[Listen]) -> Vec<Route> {
     if names(file).is_empty() {
         file.reject("there is no upstream: add upstream = \"http://localhost:3000\" at the top, above any [heading]");
     }
-    let default = file.read("upstream", |node| upstream(node, own));
-    let mut routes = Vec::from_iter(default.map(|upstream| Route::new(Selector::default(), upstream)));
+    let trust = Trust::default();
+    let mut routes = Vec::new();
+    if let Some(node) = file.get("upstream")
+        && let Some(upstream) = upstream(node, own, &trust)
+    {
+        routes.push((node, Route::new(Selector::default(), upstream)));
+    }
     for node in file.get("route").map(|routes| routes.entries()).unwrap_or_default() {
-        let Some(route) = route(node, own) else { continue };
-        if let Some(other) =
-            routes.iter().find(|other| other.name() == route.name() || overlap(&other.selector, &route.selector))
-        {
-            node.reject(format!(
-                "this has the name, or a host and path, of the route `{}`: give it its own",
-                other.name()
-            ));
+        if let Some(route) = route(node, own, &trust) {
+            routes.push((node, route));
         }
-        routes.push(route);
     }
-    routes
+    reject_duplicates(&routes);
+    routes.into_iter().map(|(_, route)| route).collect()
 }
 
-/// Whether the two name the same host and path, so that neither is more specific.
-fn overlap(one: &Selector, other: &Selector) -> bool {
-    fn share<T: PartialEq>(one: &[T], other: &[T]) -> bool {
-        one == other || one.iter().any(|item| other.contains(item))
+/// Rejects a route with the name of an earlier one, or with its host and path, since neither would
+/// be more specific.
+fn reject_duplicates(routes: &[(Node<'_>, Route)]) {
+    /// Each item of a list, or `None` for a list that is no condition.
+    fn each<T>(list: &[T]) -> Vec<Option<&T>> {
+        if list.is_empty() { vec![None] } else { list.iter().map(Some).collect() }
     }
-    share(&one.hosts, &other.hosts) && share(&one.paths, &other.paths)
+    let mut names = HashSet::new();
+    let mut served = HashMap::<_, Vec<(Option<&PathPattern>, &str)>>::new();
+    for (node, Route { selector, .. }) in routes {
+        let name = selector.name.as_str();
+        let mut earlier = names.replace(name);
+        for host in each(&selector.hosts) {
+            for path in each(&selector.paths) {
+                let alike = served.entry((host, path.map(PathPattern::prefix))).or_default();
+                match alike.iter().find(|(other, _)| *other == path) {
+                    Some(&(_, other)) if other != name => earlier = earlier.or(Some(other)),
+                    Some(_) => {}
+                    None => alike.push((path, name)),
+                }
+            }
+        }
+        if let Some(other) = earlier {
+            node.reject(format!("this has the name, or a host and path, of the route `{other}`: give it its own"));
+        }
+    }
 }
 
-fn route(node: Node<'_>, own: &[Listen]) -> Option<Route> {
+fn route(node: Node<'_>, own: &[Listen], trust: &Trust) -> Option<Route> {
     let table = node.table(fields::ROUTE)?;
     let selector = Selector {
         hosts: table.read("host", |node| node.each(|item| item.parse())).unwrap_or_default(),
@@ -142,10 +166,10 @@ fn route(node: Node<'_>, own: &[Listen]) -> Option<Route> {
         name: node.label()?,
         confined: false,
     };
-    Some(Route::new(selector, upstream(table.need("upstream")?, own)?))
+    Some(Route::new(selector, upstream(table.need("upstream")?, own, trust)?))
 }
 
-fn upstream(node: Node<'_>, own: &[Listen]) -> Option<Upstream> {
+fn upstream(node: Node<'_>, own: &[Listen], trust: &Trust) -> Option<Upstream> {
     let table = if node.is_table() { node.table(fields::UPSTREAM) } else { None };
     let field = |name| table.as_ref()?.get(name);
     let urls = table.as_ref().map_or(Some(node), |table| table.need("url"));
@@ -159,15 +183,14 @@ fn upstream(node: Node<'_>, own: &[Listen]) -> Option<Upstream> {
             table.forbid(&["ca"], "no URL is https://");
         }
     }
-    let size = |text: &str| {
-        let bytes = text.parse::<ByteSize>().ok().map(|size| size.as_u64()).filter(|&bytes| bytes > 0);
-        bytes.ok_or("a size is written as \"100MB\" or \"512KiB\"; for no bound, leave `max_body` out")
+    let max_body = |text: &str| {
+        parse_size(text).ok_or("a size is written as \"100MB\" or \"512KiB\"; for no bound, leave `max_body` out")
     };
     Some(Upstream {
-        tls: if secure { tls::client(node, field("ca")) } else { None },
+        tls: if secure { trust.client(node, field("ca")) } else { None },
         host_header: field("host_header").and_then(|node| node.with(host_header)).unwrap_or(HostHeader::Client),
         forwarded_headers: field("forwarded_headers").and_then(|node| node.boolean()).unwrap_or(true),
-        max_body: field("max_body").and_then(|node| node.with(size)),
+        max_body: field("max_body").and_then(|node| node.with(max_body)),
         response_timeout: field("response_timeout").and_then(|node| node.positive_span()).unwrap_or(MINUTE),
         concurrency: field("concurrency").and_then(|node| node.integer(1..=1_000_000)),
         queue: field("queue").and_then(|node| node.integer(0..=100_000)).unwrap_or(1000),

@@ -2,7 +2,12 @@
 
 use http::HeaderName;
 
-use super::{APP_TIME_TOKEN, Budget, Charging, Refusal, fields, limit, matcher, node::Node, refusal};
+use super::{
+    APP_TIME_TOKEN, Budget, Charging, Refusal, fields, limit,
+    matcher::{self, RouteNames},
+    node::Node,
+    refusal,
+};
 use crate::{
     algorithm::{MILLISECOND, Span},
     request::{Facts, KeyPart, KeySpec, Matcher, Needs, OnMissingKey, Quantifier},
@@ -83,7 +88,7 @@ impl Rule {
     }
 }
 
-pub(super) fn read(node: Node<'_>, shared: &Refusal, routes: &[String]) -> Option<Rule> {
+pub(super) fn read(node: Node<'_>, shared: &Refusal, routes: &RouteNames) -> Option<Rule> {
     node.require(node.is_table(), "a rule has a name: put its keys under a heading such as [rule.everyone]")?;
     let table = node.table(fields::RULE)?;
     let matchers = |field| table.read(field, |node| node.each(|item| matcher::read(item, routes))).unwrap_or_default();

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use bytesize::ByteSize;
 use tracing::Level;
 
 use super::{
@@ -79,6 +80,8 @@ pub struct Admin {
 pub struct Timeouts {
     pub header: Duration,
     pub idle: Duration,
+    /// What stands for `idle` where the peer is a trusted proxy.
+    pub proxy_idle: Duration,
     pub stall: Duration,
     pub connect: Duration,
     pub shutdown: Duration,
@@ -87,7 +90,10 @@ pub struct Timeouts {
 impl Default for Timeouts {
     fn default() -> Self {
         let [header, idle, stall, connect, shutdown] = [10, 75, 60, 5, 8].map(Duration::from_secs);
-        Self { header, idle, stall, connect, shutdown }
+        // A balancer must be the one that closes, or its request can meet the close and get 502.
+        // Google's keep a connection for 10 minutes, and Cloudflare's for 15.
+        let proxy_idle = Duration::from_mins(16);
+        Self { header, idle, proxy_idle, stall, connect, shutdown }
     }
 }
 
@@ -108,6 +114,18 @@ impl Default for Log {
     fn default() -> Self {
         Self { level: Level::INFO, json: false, access: None }
     }
+}
+
+/// A number of bytes above zero.
+pub(super) fn parse_size(text: &str) -> Option<u64> {
+    text.replace('_', "").parse::<ByteSize>().ok().map(|size| size.as_u64()).filter(|&bytes| bytes > 0)
+}
+
+pub(super) fn max_memory(node: Node<'_>) -> Option<usize> {
+    const LEAST: u64 = 32_000_000;
+    let bytes = node.with(|text| parse_size(text).ok_or("a size is written as \"256MB\" or \"1GiB\""))?;
+    node.require(bytes >= LEAST, "`max_memory` is at least \"32MB\"; a number with no unit is bytes")?;
+    Some(bytes.try_into().unwrap_or(usize::MAX))
 }
 
 pub(super) fn ports(file: &Section<'_>, overriding: &[Listen]) -> Ports {
@@ -133,10 +151,13 @@ fn admin(node: Node<'_>) -> Option<Admin> {
 
 pub(super) fn timeouts(node: Node<'_>) -> Option<Timeouts> {
     let (table, default) = (node.table(fields::TIMEOUTS)?, Timeouts::default());
-    let read = |name, default| table.read(name, |node| node.positive_span()).map_or(default, Duration::from);
+    let written = |name| table.read(name, |node| node.positive_span()).map(Duration::from);
+    let read = |name, default| written(name).unwrap_or(default);
+    let idle = written("idle");
     Some(Timeouts {
         header: read("header", default.header),
-        idle: read("idle", default.idle),
+        idle: idle.unwrap_or(default.idle),
+        proxy_idle: idle.unwrap_or(default.proxy_idle),
         stall: read("stall", default.stall),
         connect: read("connect", default.connect),
         shutdown: read("shutdown", default.shutdown),

@@ -15,6 +15,7 @@ use toml::{
 
 use super::{
     ConfigError, Origin, fields,
+    mistake::MAX_SHOWN,
     node::{Node, Section},
 };
 
@@ -92,6 +93,11 @@ impl Source {
 
     pub fn reject(&self, span: Range<usize>, message: String) {
         self.mistakes.borrow_mut().push((span, message));
+    }
+
+    /// False once there are more than will be shown.
+    pub fn has_room_for_mistakes(&self) -> bool {
+        self.mistakes.borrow().len() <= MAX_SHOWN
     }
 
     /// A path from the file, made relative to it.

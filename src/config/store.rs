@@ -5,9 +5,13 @@ use std::{fmt, path::PathBuf};
 use super::{fields, node::Node};
 use crate::algorithm::{MILLISECOND, Span};
 
+/// The most keys for a rule, where the file does not say and memory allows.
+pub const DEFAULT_MAX_KEYS: usize = 1_000_000;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct StoreConfig {
-    pub max_keys: usize,
+    /// `None` unless it is written.
+    pub max_keys: Option<usize>,
     pub location: Location,
 }
 
@@ -50,7 +54,7 @@ pub enum OnError {
 
 impl Default for StoreConfig {
     fn default() -> Self {
-        Self { max_keys: 1_000_000, location: Location::Default }
+        Self { max_keys: None, location: Location::Default }
     }
 }
 
@@ -79,8 +83,7 @@ impl fmt::Debug for RedisConfig {
 
 pub(super) fn read(node: Node<'_>) -> Option<StoreConfig> {
     let table = node.table(fields::STORE)?;
-    let max_keys =
-        table.read("max_keys", |node| node.integer(1..=4_000_000_000)).unwrap_or(StoreConfig::default().max_keys);
+    let max_keys = table.read("max_keys", |node| node.integer(1..=4_000_000_000));
     let Some(url) = table.get("redis") else {
         table.forbid(&["prefix", "timeout", "on_error"], "it is a setting for `redis`");
         let file = table.read("file", |node| match node.text()?.to_ascii_lowercase().as_str() {

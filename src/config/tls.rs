@@ -1,9 +1,9 @@
-//! `[tls]`, and the roots that an `https://` upstream is checked against.
+//! `[tls]`.
 
 use std::sync::Arc;
 
 use rustls::{
-    ClientConfig, RootCertStore, ServerConfig,
+    ServerConfig,
     client::verify_server_name,
     crypto::{CryptoProvider, aws_lc_rs},
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
@@ -21,7 +21,7 @@ pub struct Tls {
     pub redirect: Option<u16>,
 }
 
-fn provider() -> Arc<CryptoProvider> {
+pub(super) fn provider() -> Arc<CryptoProvider> {
     aws_lc_rs::default_provider().into()
 }
 
@@ -56,22 +56,9 @@ fn certificate(node: Node<'_>) -> Option<Arc<CertifiedKey>> {
     key.check(pair).map(Arc::new)
 }
 
-fn chain(node: Node<'_>) -> Option<Vec<CertificateDer<'static>>> {
+pub(super) fn chain(node: Node<'_>) -> Option<Vec<CertificateDer<'static>>> {
     let chain: Option<Vec<_>> = CertificateDer::pem_slice_iter(node.file()?.as_bytes()).map(Result::ok).collect();
     node.check(chain.filter(|chain| !chain.is_empty()).ok_or("this file holds no certificate in PEM form"))
-}
-
-/// Settings for an `https://` upstream: the system's roots, and those in `ca`.
-pub(super) fn client(upstream: Node<'_>, ca: Option<Node<'_>>) -> Option<Arc<ClientConfig>> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    if let Some(ca) = ca {
-        ca.check(chain(ca)?.into_iter().try_for_each(|root| roots.add(root)))?;
-    }
-    upstream.require(!roots.is_empty(), "this system has no CA roots: install ca-certificates, or give `ca`")?;
-    let builder =
-        upstream.check(ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions())?;
-    Some(builder.with_root_certificates(roots).with_no_client_auth().into())
 }
 
 /// Picks the first certificate that is valid for the name asked for, wildcards included.

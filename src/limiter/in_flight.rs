@@ -11,9 +11,15 @@ use crate::{algorithm::Timestamp, request::Key};
 /// The most keys with vacant turns. Beyond it, a turn that is left is simply lost.
 const MAX_KEYS: usize = 50_000;
 
-#[derive(Default)]
 pub struct InFlight {
     keys: DashMap<Key, KeyInFlight, RandomState>,
+}
+
+impl Default for InFlight {
+    fn default() -> Self {
+        // Dashmap would have four shards for each core, which adds up over thousands of rules.
+        Self { keys: DashMap::with_hasher_and_shard_amount(RandomState::default(), 16) }
+    }
 }
 
 #[derive(Default)]

@@ -1,23 +1,27 @@
 //! The thread that sweeps the tables in small steps and saves them, so that no request waits for either.
 
 use std::{
-    io,
+    io, mem,
     path::Path,
     sync::{
         Arc,
         mpsc::{self, RecvTimeoutError},
     },
     thread,
-    time::Duration,
 };
 
 use super::ruleset::Limiter;
 use crate::{
     algorithm::{MINUTE, Span, Timestamp},
-    store::{StateError, StateFile},
+    store::{HandedOver, StateError, StateFile, StateLock},
 };
 
-const TICK: Duration = Duration::from_millis(250);
+const TICK: Span = Span::from_millis(250);
+
+/// While a process shuts down, and for as long after a start as the one before may still run, the
+/// thread wakes this often to pass counts between them.
+const HANDOVER_TICK: Span = Span::from_millis(10);
+const HANDOVER_AFTER_START: Span = Span::from_secs(10);
 
 /// A table is swept in so many ticks, so about twice a minute.
 const SWEEP_STEPS: usize = 128;
@@ -31,25 +35,29 @@ const WARN_EVERY: Span = MINUTE;
 /// Dropping it saves the state once more, and waits for that.
 pub struct Maintenance {
     messages: mpsc::Sender<Message>,
+    lock: Option<Arc<StateLock>>,
     thread: Option<thread::JoinHandle<()>>,
 }
 
-/// Why the thread has woken.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Wakeup {
-    Tick,
-    /// By [`Maintenance::wake`].
-    Requested,
+enum Message {
+    Offer { on_handover: Box<dyn FnOnce() + Send> },
+    Stop,
 }
 
-enum Message {
-    Wake,
-    Stop,
+/// Where the counts go.
+enum Destination {
+    Nowhere,
+    File(StateFile),
+    /// The process is shutting down, and a new one may ask for the file.
+    Offered(StateFile, Box<dyn FnOnce() + Send>),
+    HandedOver(HandedOver),
 }
 
 /// What the thread keeps from one tick to the next.
 struct Schedule {
-    file: Option<StateFile>,
+    destination: Destination,
+    started_at: Timestamp,
+    swept_at: Timestamp,
     saved_at: Timestamp,
     warned_at: Option<Timestamp>,
     evictions_reported: u64,
@@ -63,30 +71,32 @@ impl Limiter {
 }
 
 impl Maintenance {
-    /// `limiter` gives the limiter that is in force. `on_wakeup` is for other work that belongs on
-    /// this thread, such as a reload, which may replace it.
-    pub fn start(
-        file: Option<StateFile>,
-        limiter: impl Fn() -> Arc<Limiter> + Send + 'static,
-        mut on_wakeup: impl FnMut(Wakeup) + Send + 'static,
-    ) -> io::Result<Self> {
+    /// `limiter` gives the limiter that is in force.
+    pub fn start(file: Option<StateFile>, limiter: impl Fn() -> Arc<Limiter> + Send + 'static) -> io::Result<Self> {
         let (messages, inbox) = mpsc::channel();
-        let mut schedule = Schedule { file, saved_at: limiter().now(), warned_at: None, evictions_reported: 0 };
+        let lock = file.as_ref().map(|file| file.lock().clone());
+        let mut schedule = Schedule::new(file, limiter().now());
         let thread = thread::Builder::new().name("maintenance".into()).spawn(move || {
             loop {
-                match inbox.recv_timeout(TICK) {
-                    Err(RecvTimeoutError::Timeout) => on_wakeup(Wakeup::Tick),
-                    Ok(Message::Wake) => on_wakeup(Wakeup::Requested),
-                    Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => return schedule.save(&limiter()),
+                let pause = schedule.pause(limiter().now());
+                match inbox.recv_timeout(pause.into()) {
+                    Err(RecvTimeoutError::Timeout) => schedule.tick(&limiter()),
+                    Ok(Message::Offer { on_handover }) => schedule.offer(on_handover),
+                    Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => return schedule.finish(&limiter()),
                 }
-                schedule.tick(&limiter());
             }
         })?;
-        Ok(Self { messages, thread: Some(thread) })
+        Ok(Self { messages, lock, thread: Some(thread) })
     }
 
-    pub fn wake(&self) {
-        let _ = self.messages.send(Message::Wake);
+    /// From now on, a process that starts is given the state file, and then all that is counted here.
+    /// `on_handover` is called just before that.
+    pub fn offer_state(&self, on_handover: impl FnOnce() + Send + 'static) {
+        // It is said from this thread, since the other may be in the middle of a long save.
+        if let Some(lock) = &self.lock {
+            lock.offer();
+        }
+        let _ = self.messages.send(Message::Offer { on_handover: Box::new(on_handover) });
     }
 }
 
@@ -100,9 +110,27 @@ impl Drop for Maintenance {
 }
 
 impl Schedule {
+    fn new(file: Option<StateFile>, now: Timestamp) -> Self {
+        let destination = file.map_or(Destination::Nowhere, Destination::File);
+        Self { destination, started_at: now, swept_at: now, saved_at: now, warned_at: None, evictions_reported: 0 }
+    }
+
+    fn pause(&self, now: Timestamp) -> Span {
+        match self.destination {
+            Destination::File(_) if now < self.started_at + HANDOVER_AFTER_START => HANDOVER_TICK,
+            Destination::Nowhere | Destination::File(_) => TICK,
+            Destination::Offered(..) | Destination::HandedOver(_) => HANDOVER_TICK,
+        }
+    }
+
     fn tick(&mut self, limiter: &Limiter) {
         let now = limiter.now();
-        limiter.sweep(SWEEP_STEPS, now);
+        self.hand_over_if_asked(limiter);
+        self.pass_late_counts(limiter);
+        if now >= self.swept_at + TICK {
+            self.swept_at = now;
+            limiter.sweep(SWEEP_STEPS, now);
+        }
         if now >= self.saved_at + SAVE_EVERY {
             self.save(limiter);
         }
@@ -111,9 +139,42 @@ impl Schedule {
         }
     }
 
+    fn finish(&mut self, limiter: &Limiter) {
+        self.pass_late_counts(limiter);
+        self.save(limiter);
+    }
+
+    fn offer(&mut self, on_handover: Box<dyn FnOnce() + Send>) {
+        self.destination = match mem::replace(&mut self.destination, Destination::Nowhere) {
+            Destination::File(file) => Destination::Offered(file, on_handover),
+            other => other,
+        };
+    }
+
+    fn hand_over_if_asked(&mut self, limiter: &Limiter) {
+        self.destination = match mem::replace(&mut self.destination, Destination::Nowhere) {
+            Destination::Offered(file, on_handover) if file.lock().is_asked_for() => {
+                on_handover();
+                let handed_over = file.hand_over(&limiter.state.store, limiter.now());
+                tracing::info!("a new process has taken over the counts");
+                Destination::HandedOver(handed_over)
+            }
+            other => other,
+        };
+    }
+
+    fn pass_late_counts(&self, limiter: &Limiter) {
+        let store = &limiter.state.store;
+        match &self.destination {
+            Destination::Nowhere => {}
+            Destination::File(file) | Destination::Offered(file, _) => file.receive_late_counts(store, limiter.now()),
+            Destination::HandedOver(file) => file.send_late_counts(store, limiter.now()),
+        }
+    }
+
     fn save(&mut self, limiter: &Limiter) {
         self.saved_at = limiter.now();
-        if let Some(file) = &self.file {
+        if let Destination::File(file) | Destination::Offered(file, _) = &self.destination {
             file.save(&limiter.state.store, self.saved_at);
         }
     }

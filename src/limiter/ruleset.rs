@@ -8,7 +8,7 @@ use http::{HeaderMap, Method, Response, StatusCode, Uri};
 use super::{response::error_response, rule::ActiveRule, state::LimiterState};
 use crate::{
     algorithm::Timestamp,
-    config::{Location, Policy, Refusal, Rule},
+    config::{DEFAULT_MAX_KEYS, Location, Policy, Refusal, Rule},
     request::{Client, ClientPolicy, Facts, Needs, PathTooComplex, Router},
     store::{Clock, Store},
 };
@@ -53,10 +53,11 @@ impl Limiter {
         let needs = policy.rules.iter().map(Rule::needs).fold(policy.router.needs(), Needs::union);
         let previous_rules: HashMap<&str, &ActiveRule> =
             previous_rules.iter().map(|rule| (rule.name(), rule.as_ref())).collect();
+        let max_keys = policy.store.max_keys.unwrap_or(DEFAULT_MAX_KEYS);
         let mut rules = Vec::new();
         for (index, rule) in policy.rules.into_iter().enumerate() {
             let previous = previous_rules.get(rule.name.as_str()).copied();
-            rules.push(Arc::new(ActiveRule::new(rule, index, policy.store.max_keys, previous, state.clone())));
+            rules.push(Arc::new(ActiveRule::new(rule, index, max_keys, previous, state.clone())));
         }
         state.store.set_tables(rules.iter().map(|rule| rule.table.clone()).collect());
         Self { client_policy: policy.client, router: policy.router, needs, rules, refusal: policy.refusal, state }

@@ -7,18 +7,21 @@ mod connection;
 mod handshake;
 mod head;
 mod http1;
+mod http1_socket;
 mod http2;
 mod limits;
 mod listener;
+mod relay;
 mod socket;
 mod state;
+mod target;
 #[cfg(test)]
 mod tests;
 mod timer;
 mod tracked_body;
 
 pub use accept::accept;
-pub use connection::{Connection, Handler, Tunnel};
+pub use connection::{Connection, Handler, OpenRequest, Tunnel};
 pub use head::{https_redirect, normalise};
 pub use limits::ConnectionLimits;
 pub use listener::Listener;

@@ -4,6 +4,7 @@ use std::{error::Error, io};
 
 use http::StatusCode;
 
+use super::capacity::NoRoom;
 use crate::request::{PathTooComplex, RouteError};
 
 /// The messages are for the client, and name nothing internal. Sources are for the log.
@@ -31,6 +32,8 @@ pub enum ProxyError {
     BodyBroken,
     #[error("the app is busy")]
     Overloaded,
+    #[error("the server has no room for this request")]
+    NoRoom,
     #[error("the app cannot be reached")]
     Unreachable(#[source] io::Error),
     #[error("the app did not give a valid answer")]
@@ -42,6 +45,12 @@ pub enum ProxyError {
 impl From<PathTooComplex> for ProxyError {
     fn from(_: PathTooComplex) -> Self {
         Self::PathTooLong
+    }
+}
+
+impl From<NoRoom> for ProxyError {
+    fn from(_: NoRoom) -> Self {
+        Self::NoRoom
     }
 }
 
@@ -57,7 +66,7 @@ impl ProxyError {
             Self::UnsupportedExpectation => StatusCode::EXPECTATION_FAILED,
             Self::BodyTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Self::BodyStalled => StatusCode::REQUEST_TIMEOUT,
-            Self::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Overloaded | Self::NoRoom => StatusCode::SERVICE_UNAVAILABLE,
             Self::Unreachable(error) if error.kind() == io::ErrorKind::TimedOut => StatusCode::GATEWAY_TIMEOUT,
             Self::Unreachable(_) | Self::BadResponse(_) => StatusCode::BAD_GATEWAY,
             Self::ResponseTimeout => StatusCode::GATEWAY_TIMEOUT,

@@ -31,7 +31,12 @@ impl ErrorFormat {
         if let Some(origin) = &self.origin {
             request.insert(header::ORIGIN, origin.clone());
         }
-        limiter.error_response(error.status(), Some(&error.to_string()), &request)
+        let mut response = limiter.error_response(error.status(), Some(&error.to_string()), &request);
+        if let ProxyError::Connect = error {
+            let allowed = HeaderValue::from_static("GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS");
+            response.headers_mut().insert(header::ALLOW, allowed);
+        }
+        response
     }
 
     /// Leaves only the length of the body if the request was a HEAD. On HTTP/2, hyper would send it.

@@ -1,19 +1,28 @@
 //! One request's whole way, from a client's connection through the limiter to an app and back.
 
-use std::{cell::OnceCell, convert::Infallible, io, rc::Rc, sync::Arc};
+use std::{
+    cell::OnceCell,
+    convert::Infallible,
+    io,
+    net::IpAddr,
+    rc::Rc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response, StatusCode, request::Parts};
+use http::{HeaderValue, Request, Response, StatusCode, header, request::Parts};
 use hyper::body::Incoming;
 
 use super::{
     access::AccessEntry,
-    downstream::{self, Connection, ConnectionLimits, Handler, TrackedBody, Tunnel},
+    capacity::ThreadCapacity,
+    downstream::{self, Connection, ConnectionLimits, Handler, OpenRequest, TrackedBody, Tunnel},
     error::ProxyError,
     error_format::ErrorFormat,
+    proxy_hint::proxy_header_advice,
     request_body::RequestBody,
     response_body::ResponseBody,
-    upstream::{self, Affinity, ClientHop, UpstreamPlace},
+    upstream::{self, Affinity, ClientHop, Sender, UpstreamPlace},
     worker::{Worker, WorkerGeneration},
 };
 use crate::{
@@ -60,6 +69,7 @@ impl Exchange {
             return Err(NotForwarded::Response(redirect.into()));
         }
         let facts = limiter.facts(&head.method, &head.uri, &head.headers, Some(self.client))?;
+        let readings = self.connection.account.memory(facts.path.heap_bytes());
         let route = facts.route?.index;
         self.route = Some(route);
         let upstream = &generation.upstreams[route];
@@ -73,7 +83,7 @@ impl Exchange {
         let admit = limiter.admit(&facts, |decision| self.entry.on_decision(upstream.route.name(), decision));
         let admitted = body.read_ahead_during(admit).await?;
         let ticket = admitted.map_err(|rejection| NotForwarded::Response(rejection.to_response().into()))?;
-        drop(facts);
+        drop((facts, readings));
 
         // The fair queue comes after every hold, so that no place is spent on waiting.
         let mut place = None;
@@ -103,9 +113,13 @@ impl Exchange {
     ) -> impl Future<Output = Result<Response<ResponseBody>, ProxyError>> + use<> {
         let exchange = self.clone();
         let task = tokio::task::spawn_local(async move {
-            let _place = place;
             let _followed = exchange.connection.follow_request();
-            exchange.forward(request, route, ticket, now).await
+            tokio::select! {
+                biased;
+                result = exchange.forward(request, route, ticket, now) => result,
+                // An upstream's places are few, and what keeps the app up. They are never given up early.
+                () = exchange.connection.abandoned(), if place.is_none() => Err(ProxyError::NoRoom),
+            }
         });
         async { task.await.unwrap_or_else(|panic| Err(ProxyError::BadResponse(panic.into()))) }
     }
@@ -120,6 +134,7 @@ impl Exchange {
     ) -> Result<Response<ResponseBody>, ProxyError> {
         let generation = &*self.current.generation;
         let pool = &self.current.pools[route];
+        let host = request.headers().get(header::HOST).cloned();
         let is_websocket = upstream::prepare_request(
             &mut request,
             &self.client_hop(),
@@ -128,8 +143,7 @@ impl Exchange {
         );
 
         ticket.on_send(sent_at);
-        let result =
-            upstream::send(pool, request, &self.connection.per_connection.affinity, self.client.address, sent_at).await;
+        let result = upstream::send(pool, request, self.sender(), sent_at).await;
         let now = generation.limiter.now();
         let reply = match &result {
             Ok((response, _)) => Reply::Answered(response.status(), response.headers()),
@@ -141,14 +155,25 @@ impl Exchange {
 
         let (mut response, lease) = result.map_err(|failure| failure.error)?;
         pool.upstream.stats.latency.observe(now - sent_at);
-        upstream::prepare_response(&mut response, is_websocket)?;
+        upstream::prepare_response(&mut response, is_websocket, pool.upstream.settings(), host.as_ref())?;
         ticket.amend_response(response.headers_mut(), now);
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            let app = hyper::upgrade::on(&mut response).await.map_err(|error| ProxyError::BadResponse(error.into()))?;
+            let app = Box::pin(lease.upgrade())
+                .await
+                .ok_or_else(|| ProxyError::BadResponse("it closed after its 101".into()))?;
             self.connection.switch_to(Tunnel { app, ticket });
             return Ok(response.map(|_| ResponseBody::own(Bytes::new())));
         }
         Ok(response.map(|body| ResponseBody::forwarded(lease.carry(body, now), ticket)))
+    }
+
+    fn sender(&self) -> Sender<'_> {
+        Sender {
+            client: self.client.address,
+            is_secure: self.connection.peer.is_secure,
+            affinity: &self.connection.per_connection.affinity,
+            account: &self.connection.account,
+        }
     }
 
     fn client_hop(&self) -> ClientHop<'_> {
@@ -206,12 +231,13 @@ impl Handler for Worker {
     async fn handle(
         connection: Rc<Connection<Self>>,
         request: Request<Incoming>,
+        open_request: OpenRequest,
     ) -> Result<Response<TrackedBody<ResponseBody>>, Infallible> {
         let worker = &connection.handler;
         let current = worker.current();
         let generation = &current.generation;
         let (head, body) = request.into_parts();
-        let (body, open_request) = connection.begin_request(&head, body, generation.config.timeouts.stall);
+        let body = connection.request_body(&head, body, generation.config.timeouts.stall);
 
         let peer = connection.peer.address;
         let client = generation.limiter.identify(peer, &head.headers);
@@ -238,6 +264,16 @@ impl Handler for Worker {
 
     fn connection_limits(&self) -> &Arc<ConnectionLimits> {
         &self.shared.connections
+    }
+
+    fn capacity(&self) -> &Rc<ThreadCapacity> {
+        &self.capacity
+    }
+
+    fn on_unexpected_proxy_header(&self, peer: IpAddr) {
+        if !self.shared.proxy_header_hint_given.swap(true, Relaxed) {
+            tracing::warn!("{}", proxy_header_advice(peer, &self.config().policy));
+        }
     }
 
     fn on_unreadable_head(&self) {

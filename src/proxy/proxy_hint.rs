@@ -71,6 +71,21 @@ fn advice(peer: IpAddr, gateway: Option<IpAddr>) -> String {
     }
 }
 
+/// What to do about a PROXY header from `peer` that was not expected.
+pub fn proxy_header_advice(peer: IpAddr, policy: &Policy) -> String {
+    if policy.client.trusted_proxies.contains(peer) {
+        return format!(
+            "the trusted proxy {peer} sent a PROXY header, so its requests fail. Add to [client]: proxy_protocol = true"
+        );
+    }
+    format!(
+        "{peer} sent a PROXY header and is not in `trusted_proxies`, so its requests fail. If that is your balancer's \
+         own address, list it there and set `proxy_protocol = true`. If it is a client's, your balancer keeps \
+         clients' addresses, as an AWS NLB can: turn the PROXY protocol off there, since it is not needed. Never \
+         trust all addresses, or any client could name its own"
+    )
+}
+
 fn container_gateway() -> Option<IpAddr> {
     let is_container = ["/.dockerenv", "/run/.containerenv"].iter().any(|marker| Path::new(marker).exists());
     if !is_container {

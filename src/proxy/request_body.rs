@@ -13,20 +13,35 @@ use std::{
 use bytes::Bytes;
 use http::{Version, header, request::Parts};
 use http_body::{Body, Frame, SizeHint};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use tokio::time::{Instant, Sleep, sleep};
+use tokio::{
+    task::spawn_local,
+    time::{Instant, Sleep, sleep, timeout},
+};
 
-use super::error::ProxyError;
+use super::{
+    capacity::{Account, Allocation, sizes},
+    error::ProxyError,
+};
 
 /// How much is read before the request has anywhere to go.
 const READ_AHEAD: usize = 64 * 1024;
+
+/// What an HTTP/2 client may send on one stream before it is read. It is a small part of the
+/// connection's window, so that a few uploads which are being held do not stop the others.
+pub const STREAM_WINDOW: u32 = 256 * 1024;
+
+/// How long the rest of an unwanted body is taken on HTTP/2, before its stream is reset.
+const LINGER: Duration = Duration::from_secs(2);
 
 /// The default is no body, which takes no allocation.
 #[derive(Default)]
 pub struct RequestBody(Option<Box<BodyReader>>);
 
 struct BodyReader {
-    incoming: Incoming,
+    /// Taken only as the reader is dropped.
+    incoming: Option<Incoming>,
     /// Read, and not yet passed on. It is one buffer, so that tiny chunks cost no more than their bytes.
     ahead: Vec<u8>,
     trailers: VecDeque<Frame<Bytes>>,
@@ -41,6 +56,9 @@ struct BodyReader {
     stall_timer: Option<Pin<Box<Sleep>>>,
     progress: Rc<BodyProgress>,
     on_received: Vec<Box<dyn FnMut()>>,
+    account: Rc<Account>,
+    /// For `ahead`, and for what HTTP/2 may have buffered.
+    memory: Allocation,
 }
 
 /// What the sender of a request can know of its body, which hyper has taken.
@@ -48,6 +66,8 @@ pub struct BodyProgress {
     /// When a part was last handed to the app. `None` while the client is being waited for.
     handed_over: Cell<Option<Instant>>,
     error: Cell<Option<ProxyError>>,
+    /// The app has not taken all of the last part. Hyper would go on to buffer several more.
+    pub app_is_behind: Cell<bool>,
 }
 
 /// The client's body failed. [`BodyProgress::take_error`] says how.
@@ -68,12 +88,14 @@ impl BodyProgress {
 }
 
 impl RequestBody {
-    pub fn new(incoming: Incoming, head: &Parts, stall_timeout: Duration) -> Self {
+    pub fn new(incoming: Incoming, head: &Parts, stall_timeout: Duration, account: &Rc<Account>) -> Self {
         if incoming.is_end_stream() {
             return Self(None);
         }
-        Self(Some(Box::new(BodyReader {
-            incoming,
+        let progress =
+            BodyProgress { handed_over: Some(Instant::now()).into(), error: None.into(), app_is_behind: false.into() };
+        let mut reader = Box::new(BodyReader {
+            incoming: Some(incoming),
             ahead: Vec::new(),
             trailers: VecDeque::new(),
             has_ended: false,
@@ -82,9 +104,13 @@ impl RequestBody {
             is_http2: head.version == Version::HTTP_2,
             stall_timeout,
             stall_timer: None,
-            progress: Rc::new(BodyProgress { handed_over: Some(Instant::now()).into(), error: None.into() }),
+            progress: progress.into(),
             on_received: Vec::new(),
-        })))
+            account: account.clone(),
+            memory: account.memory(0),
+        });
+        reader.count_memory();
+        Self(Some(reader))
     }
 
     /// Fails at once if the body says that it is larger, and otherwise when it turns out to be.
@@ -92,7 +118,7 @@ impl RequestBody {
         let Some(reader) = &mut self.0 else { return Ok(()) };
         reader.bytes_allowed = max_body;
         match max_body {
-            Some(max_body) if reader.incoming.size_hint().lower() > max_body => Err(ProxyError::BodyTooLarge),
+            Some(max_body) if reader.rest().lower() > max_body => Err(ProxyError::BodyTooLarge),
             _ => Ok(()),
         }
     }
@@ -113,7 +139,7 @@ impl RequestBody {
         let Some(reader) = &mut self.0 else { return Ok(true) };
         while !reader.has_ended && reader.ahead.len() < READ_AHEAD {
             match poll_fn(|cx| reader.poll_client(cx)).await?.map(Frame::into_data) {
-                Some(Ok(data)) => reader.ahead.extend_from_slice(&data),
+                Some(Ok(data)) => reader.keep(&data),
                 Some(Err(trailers)) => reader.trailers.push_back(trailers),
                 None => {}
             }
@@ -138,8 +164,49 @@ impl RequestBody {
 }
 
 impl BodyReader {
+    /// The size of what has not been read from the client.
+    fn rest(&self) -> SizeHint {
+        self.incoming.as_ref().map(Body::size_hint).unwrap_or_default()
+    }
+
+    fn is_received(&self) -> bool {
+        self.incoming.as_ref().is_none_or(Body::is_end_stream)
+    }
+
+    fn keep(&mut self, data: &[u8]) {
+        // The last part must not double the buffer.
+        if self.ahead.len() + data.len() > READ_AHEAD {
+            self.ahead.reserve_exact(data.len());
+        }
+        self.ahead.extend_from_slice(data);
+        self.count_memory();
+    }
+
+    /// While nobody waits for the client, HTTP/2 takes up to a stream's window from it unseen.
+    fn count_memory(&mut self) {
+        let mut unseen = 0;
+        if self.is_http2 && !self.has_ended && self.stall_timer.is_none() {
+            unseen = self.rest().upper().unwrap_or(u64::MAX).min(STREAM_WINDOW.into()) as usize;
+        }
+        self.memory.resize(self.ahead.capacity() + unseen);
+    }
+
+    fn stop_waiting_for_client(&mut self) {
+        if self.stall_timer.take().is_some() {
+            self.progress.handed_over.set(Some(Instant::now()));
+            self.count_memory();
+        }
+    }
+
     fn poll_client(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame<Bytes>>, ProxyError>> {
-        let Poll::Ready(next) = Pin::new(&mut self.incoming).poll_frame(cx) else {
+        let polled = self.poll_incoming(cx);
+        self.count_memory();
+        polled
+    }
+
+    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame<Bytes>>, ProxyError>> {
+        let Some(incoming) = &mut self.incoming else { return Poll::Ready(Ok(None)) };
+        let Poll::Ready(next) = Pin::new(incoming).poll_frame(cx) else {
             self.progress.handed_over.set(None);
             ready!(self.stall_timer.get_or_insert_with(|| Box::pin(sleep(self.stall_timeout))).as_mut().poll(cx));
             return Poll::Ready(Err(ProxyError::BodyStalled));
@@ -148,20 +215,37 @@ impl BodyReader {
         self.progress.handed_over.set(Some(Instant::now()));
         let frame = next.transpose().map_err(|_| ProxyError::BodyBroken)?;
         // A stream that is reset with NO_ERROR reads as a clean end, and only this tells them apart.
-        if frame.is_none() && self.is_http2 && !self.incoming.is_end_stream() {
+        if frame.is_none() && self.is_http2 && !self.is_received() {
             return Poll::Ready(Err(ProxyError::BodyBroken));
         }
         if let Some(allowed) = &mut self.bytes_allowed {
             let length = frame.as_ref().and_then(Frame::data_ref).map_or(0, Bytes::len);
             *allowed = allowed.checked_sub(length as u64).ok_or(ProxyError::BodyTooLarge)?;
         }
-        if frame.is_none() || self.incoming.is_end_stream() {
+        if frame.is_none() || self.is_received() {
             self.has_ended = true;
             for listener in &mut self.on_received {
                 listener();
             }
         }
         Poll::Ready(Ok(frame))
+    }
+}
+
+/// Dropping an unfinished HTTP/2 body resets its stream. Some clients, curl among them, then lose the
+/// response that came just before, so the body is read for a moment longer.
+impl Drop for BodyReader {
+    fn drop(&mut self) {
+        if self.is_http2
+            && !self.is_received()
+            && let Some(mut incoming) = self.incoming.take()
+        {
+            let memory = self.account.memory(sizes::STREAM_SLOT);
+            spawn_local(timeout(LINGER, async move {
+                let _memory = memory;
+                while let Some(Ok(_)) = incoming.frame().await {}
+            }));
+        }
     }
 }
 
@@ -172,7 +256,14 @@ impl Body for RequestBody {
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BodyFailed>>> {
         let Some(reader) = &mut self.0 else { return Poll::Ready(None) };
         if !reader.ahead.is_empty() {
-            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut reader.ahead).into()))));
+            let ahead = std::mem::take(&mut reader.ahead);
+            reader.count_memory();
+            return Poll::Ready(Some(Ok(Frame::data(ahead.into()))));
+        }
+        if reader.progress.app_is_behind.get() {
+            reader.stop_waiting_for_client();
+            // The app's socket wakes this task.
+            return Poll::Pending;
         }
         if reader.has_ended || !reader.trailers.is_empty() {
             return Poll::Ready(reader.trailers.pop_front().map(Ok));
@@ -192,7 +283,7 @@ impl Body for RequestBody {
 
     fn size_hint(&self) -> SizeHint {
         let Some(reader) = &self.0 else { return SizeHint::with_exact(0) };
-        match reader.incoming.size_hint().exact() {
+        match reader.rest().exact() {
             Some(rest) => SizeHint::with_exact(rest + reader.ahead.len() as u64),
             None => SizeHint::new(),
         }

@@ -4,11 +4,16 @@ use std::sync::{Arc, atomic::AtomicBool};
 
 use arc_swap::ArcSwap;
 
-use super::{downstream::ConnectionLimits, generation::Generation};
+use super::{
+    capacity::{Capacity, Resource},
+    downstream::ConnectionLimits,
+    generation::Generation,
+};
 use crate::{log::Throttle, metrics::StatusCounters};
 
 pub struct Shared {
     pub generation: ArcSwap<Generation>,
+    pub capacity: Arc<Capacity>,
     pub connections: Arc<ConnectionLimits>,
     /// Responses to requests that no route took.
     pub unrouted: StatusCounters,
@@ -17,17 +22,37 @@ pub struct Shared {
     pub(super) error_lines: Throttle<5>,
     /// The warning about a proxy that hides clients has been given.
     pub(super) proxy_hint_given: AtomicBool,
+    /// So has that about a PROXY header which was not expected.
+    pub(super) proxy_header_hint_given: AtomicBool,
 }
 
 impl Shared {
-    pub fn new(generation: Generation) -> Self {
+    /// `descriptors` are those that connections to clients and to apps may have together.
+    pub fn new(generation: Generation, descriptors: usize) -> Self {
+        let capacity = Arc::<Capacity>::default();
+        capacity.set_limit(Resource::Descriptors, descriptors);
+        set_limits(&capacity, &generation);
         Self {
             generation: ArcSwap::from_pointee(generation),
-            connections: Arc::default(),
+            connections: ConnectionLimits::new(capacity.clone()).into(),
+            capacity,
             unrouted: StatusCounters::default(),
             reload_ok: true.into(),
             error_lines: Throttle::default(),
             proxy_hint_given: false.into(),
+            proxy_header_hint_given: false.into(),
         }
     }
+
+    pub fn set_generation(&self, generation: Arc<Generation>) {
+        set_limits(&self.capacity, &generation);
+        self.generation.store(generation);
+    }
+}
+
+fn set_limits(capacity: &Capacity, generation: &Generation) {
+    capacity.follow(&generation.memory);
+    // Each client may need a second descriptor for the app.
+    let fitting = capacity.limit(Resource::Descriptors) / 2;
+    capacity.set_limit(Resource::Connections, generation.config.max_connections.min(fitting));
 }

@@ -8,16 +8,26 @@ use tokio::{
     net::{TcpStream, UnixStream},
 };
 
-/// The most that hyper buffers in each direction of a connection.
+use super::capacity::Allocation;
+
+/// The most that hyper may buffer in each direction of a connection. Only a large head takes that much.
 pub const MAX_BUFFER: usize = 128 * 1024;
 
 /// The most header fields in a request or a response.
 pub const MAX_FIELDS: usize = 256;
 
 /// TCP, TLS or a Unix socket.
-pub trait Io: AsyncRead + AsyncWrite + Unpin + Send {
+pub trait Io: AsyncRead + AsyncWrite + Unpin {
     /// The TCP stream beneath, if there is one.
     fn tcp(&self) -> Option<&TcpStream>;
+}
+
+/// A connection to an app that no longer speaks HTTP.
+pub struct Upgraded {
+    pub stream: Box<dyn Io>,
+    /// What the app sent straight after its 101.
+    pub unread: Vec<u8>,
+    pub _allocations: [Allocation; 2],
 }
 
 impl Io for TcpStream {
@@ -49,7 +59,7 @@ pub fn set_tcp_options(socket: SockRef<'_>) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     // Otherwise a steady, slow reader frees too little of a large buffer to wake us, and looks stalled.
     #[cfg(target_os = "linux")]
-    socket.set_tcp_notsent_lowat(256 * 1024)?;
+    socket.set_tcp_notsent_lowat(128 * 1024)?;
     socket.set_tcp_keepalive(
         &TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10)).with_retries(4),
     )

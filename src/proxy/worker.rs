@@ -1,12 +1,26 @@
 //! One thread's part of the proxy.
 
-use std::{cell::RefCell, rc::Rc, sync::Arc};
+use std::{cell::RefCell, rc::Rc, sync::Arc, time::Duration};
 
-use super::{access::AccessLog, generation::Generation, proxy_hint::ProxyHint, shared::Shared, upstream::Pool};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    access::AccessLog,
+    capacity::{Account, Standing, ThreadCapacity},
+    generation::Generation,
+    proxy_hint::ProxyHint,
+    shared::Shared,
+    upstream::Pool,
+};
+
+const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Worker {
     pub(super) shared: Arc<Shared>,
+    pub(super) capacity: Rc<ThreadCapacity>,
     pub(super) proxy_hint: ProxyHint,
+    /// Holds the idle connections to apps.
+    idle_account: Rc<Account>,
     current: RefCell<Rc<WorkerGeneration>>,
 }
 
@@ -21,8 +35,10 @@ pub(super) struct WorkerGeneration {
 
 impl Worker {
     pub fn new(shared: Arc<Shared>) -> Rc<Self> {
-        let current = RefCell::new(WorkerGeneration::new(shared.generation.load_full()));
-        Rc::new(Self { shared, proxy_hint: ProxyHint::default(), current })
+        let capacity = ThreadCapacity::new(shared.capacity.clone());
+        let idle_account = capacity.open_account(None);
+        let current = RefCell::new(WorkerGeneration::new(shared.generation.load_full(), &idle_account));
+        Rc::new(Self { shared, capacity, proxy_hint: ProxyHint::default(), idle_account, current })
     }
 
     /// The generation that is in force.
@@ -30,24 +46,39 @@ impl Worker {
         let latest = self.shared.generation.load();
         let mut current = self.current.borrow_mut();
         if !Arc::ptr_eq(&current.generation, &latest) {
-            *current = WorkerGeneration::new(latest.clone());
+            *current = WorkerGeneration::new(latest.clone(), &self.idle_account);
         }
         current.clone()
     }
 
-    /// Closes connections to apps that have long been idle, and lets go of a replaced generation.
-    pub fn close_idle_connections(&self) {
-        let current = self.current();
-        let now = current.generation.limiter.now();
-        for pool in &current.pools {
-            pool.close_idle(now);
+    /// Closes connections to apps that have long been idle, or all idle ones when room is needed.
+    /// It also lets go of a replaced generation.
+    pub async fn maintain(self: Rc<Self>) {
+        let registration = self.idle_account.register().await;
+        registration.set_standing(Standing::Idle, Instant::now());
+        loop {
+            tokio::select! {
+                _ = registration.evicted() => {
+                    self.current().pools.iter().for_each(|pool| pool.close_all_idle());
+                    // A socket closes when the task that drives it next runs.
+                    tokio::task::yield_now().await;
+                    registration.on_closed();
+                }
+                () = sleep(MAINTAIN_EVERY) => {
+                    let current = self.current();
+                    let now = current.generation.limiter.now();
+                    current.pools.iter().for_each(|pool| pool.close_idle(now));
+                    self.capacity.report();
+                }
+            }
         }
     }
 }
 
 impl WorkerGeneration {
-    fn new(generation: Arc<Generation>) -> Rc<Self> {
-        let pools = generation.upstreams.iter().map(|upstream| Rc::new(Pool::new(upstream.clone()))).collect();
+    fn new(generation: Arc<Generation>, idle_account: &Rc<Account>) -> Rc<Self> {
+        let pool = |upstream: &Arc<_>| Rc::new(Pool::new(Arc::clone(upstream), idle_account.clone()));
+        let pools = generation.upstreams.iter().map(pool).collect();
         let access_log = generation.access_log.clone().map(Rc::new);
         Rc::new(Self { generation, pools, access_log })
     }

@@ -72,16 +72,12 @@ pub struct AddressSet {
 
 impl AddressSet {
     pub fn contains(&self, address: IpAddr) -> bool {
-        self.meets(address, address)
+        self.spans.get(self.spans.partition_point(|span| span.1 < address)).is_some_and(|span| span.0 <= address)
     }
 
-    /// An address at which this set and `other` meet.
-    pub fn overlap(&self, other: &Self) -> Option<IpAddr> {
-        other.spans.iter().find(|&&(first, last)| self.meets(first, last)).map(|span| span.0)
-    }
-
-    fn meets(&self, first: IpAddr, last: IpAddr) -> bool {
-        self.spans.get(self.spans.partition_point(|span| span.1 < first)).is_some_and(|span| span.0 <= last)
+    /// The first and last address of each run, in order.
+    pub fn spans(&self) -> &[(IpAddr, IpAddr)] {
+        &self.spans
     }
 }
 

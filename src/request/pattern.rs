@@ -27,7 +27,7 @@ fn lower_case(text: &str) -> String {
 }
 
 /// A host name, or all names beneath one.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HostPattern(String);
 
 impl HostPattern {

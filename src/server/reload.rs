@@ -1,15 +1,24 @@
 //! Swapping in a new configuration.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    collections::{BTreeMap, HashSet},
+    io,
+    sync::{
+        Arc,
+        atomic::Ordering::Relaxed,
+        mpsc::{self, RecvTimeoutError},
+    },
+    thread,
     time::{Duration, Instant},
 };
 
 use crate::{
-    config::{Config, Listen, Origin, Policy, Rule, Stamps, warnings},
+    config::{Config, Listen, Origin, Rule, Stamps},
     log,
-    proxy::Shared,
+    proxy::{Generation, Shared},
 };
+
+const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 /// How long a change must stand, so that a file is not read while it is being written.
 const SETTLE: Duration = Duration::from_secs(1);
@@ -30,7 +39,29 @@ impl Reloader {
         Self { origin, listen, first, loaded, changed: None }
     }
 
-    pub(super) fn change_has_stood(&mut self) -> bool {
+    /// Watches the files on a thread of its own, so that neither a slow reload nor a slow save holds
+    /// up the other. A message stands for SIGHUP, and dropping the sender ends the thread.
+    pub(super) fn start(mut self, shared: Arc<Shared>) -> io::Result<mpsc::Sender<()>> {
+        let (hangups, inbox) = mpsc::channel();
+        thread::Builder::new().name("reload".into()).spawn(move || {
+            loop {
+                match inbox.recv_timeout(LOOK_EVERY) {
+                    Ok(()) => {
+                        if let Err(error) = shared.generation.load().reopen_log() {
+                            tracing::error!("{error}");
+                        }
+                        self.reload(&shared);
+                    }
+                    Err(RecvTimeoutError::Timeout) if self.change_has_stood() => self.reload(&shared),
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => return,
+                }
+            }
+        })?;
+        Ok(hangups)
+    }
+
+    fn change_has_stood(&mut self) -> bool {
         let now = self.loaded.again();
         match &self.changed {
             _ if now == self.loaded => self.changed = None,
@@ -40,7 +71,7 @@ impl Reloader {
         false
     }
 
-    pub(super) fn reload(&mut self, shared: &Shared) {
+    fn reload(&mut self, shared: &Shared) {
         let (config, stamps) = self.origin.load_stamped(&self.listen);
         (self.loaded, self.changed) = (stamps, None);
         let old = shared.generation.load_full();
@@ -50,9 +81,9 @@ impl Reloader {
         match generation {
             Ok(generation) => {
                 let generation = Arc::new(generation);
-                shared.generation.store(generation.clone());
+                shared.set_generation(generation.clone());
                 log::configure(&generation.config.log);
-                report(&old.config.policy, &generation.config.policy);
+                report(&old, &generation);
             }
             Err(error) => tracing::error!("the new configuration is not used, and the old one stays:\n{error}"),
         }
@@ -83,22 +114,22 @@ impl Reloader {
     }
 }
 
-fn report(before: &Policy, after: &Policy) {
-    let (old, new) = (&before.rules, &after.rules);
-    let position_of = |rules: &'_ [Rule], rule: &Rule| rules.iter().position(|other| other.name == rule.name);
-    for rule in new {
-        match position_of(old, rule) {
+fn report(before: &Generation, after: &Generation) {
+    let mut removed: BTreeMap<&str, &Rule> =
+        before.config.policy.rules.iter().map(|rule| (rule.name.as_str(), rule)).collect();
+    for rule in &after.config.policy.rules {
+        match removed.remove(rule.name.as_str()) {
             None => tracing::info!("rule {} added: {rule}", rule.name),
-            Some(index) if old[index] != *rule => {
-                tracing::info!("rule {} changed: {rule}", rule.name)
-            }
+            Some(old) if old != rule => tracing::info!("rule {} changed: {rule}", rule.name),
             Some(_) => {}
         }
     }
-    old.iter()
-        .filter(|rule| position_of(new, rule).is_none())
-        .for_each(|rule| tracing::info!("rule {} removed", rule.name));
-    let known = warnings(before);
-    warnings(after).iter().filter(|warning| !known.contains(warning)).for_each(|warning| tracing::warn!("{warning}"));
+    for name in removed.keys() {
+        tracing::info!("rule {name} removed");
+    }
+    let known = HashSet::<String>::from_iter(before.warnings());
+    for warning in after.warnings().iter().filter(|warning| !known.contains(*warning)) {
+        tracing::warn!("{warning}");
+    }
     tracing::info!("reloaded");
 }

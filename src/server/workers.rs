@@ -4,7 +4,6 @@ use std::{
     io,
     sync::{Arc, mpsc},
     thread,
-    time::Duration,
 };
 
 use tokio::{
@@ -68,12 +67,7 @@ async fn work(shared: Arc<Shared>, listeners: Vec<Listener>, mut lifecycle: watc
             accept(listener, worker).await.inspect_err(|error| tracing::error!("cannot accept: {error}"))
         });
     }
-    spawn_local(async move {
-        loop {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-            worker.close_idle_connections();
-        }
-    });
+    spawn_local(worker.maintain());
     drop(lifecycle.wait_for(|lifecycle| *lifecycle != Lifecycle::Accepting).await);
     drop(accepting);
     drop(lifecycle.wait_for(|lifecycle| *lifecycle == Lifecycle::Stopped).await);

@@ -37,10 +37,10 @@ impl Rank {
 impl Table {
     /// Forgets the fresh keys in the next `parts`-th of the table.
     pub(super) fn sweep(&self, parts: usize, now: Timestamp) {
-        let count = self.shards.len().div_ceil(parts);
+        let count = self.shards().len().div_ceil(parts);
         let first = self.sweep_from.fetch_add(count, Relaxed);
         for shard in first..first + count {
-            self.prune(shard % self.shards.len(), now, |_, _, _| {});
+            self.prune(shard % self.shards().len(), now, |_, _, _| {});
         }
         // A reload may have lowered the bound.
         for _ in 0..count {
@@ -65,11 +65,11 @@ impl Table {
         // Shards are random samples of the table, so the least of a few stand for the least of all.
         let mut refused = Vec::new();
         let mut others = Vec::new();
-        for _ in 0..self.shards.len() {
+        for _ in 0..self.shards().len() {
             if !self.is_over_its_bound() || refused.len() + others.len() >= SAMPLE {
                 break;
             }
-            *next_shard = (*next_shard + 1) % self.shards.len();
+            *next_shard = (*next_shard + 1) % self.shards().len();
             self.prune(*next_shard, now, |key, record, meter| {
                 if Some(key) != spared {
                     let group = if record.refused { &mut refused } else { &mut others };
@@ -93,7 +93,7 @@ impl Table {
 
     /// Removes a shard's fresh keys, and shows the others to `visit`.
     fn prune(&self, shard: usize, now: Timestamp, mut visit: impl FnMut(Key, &Record, &Meter)) {
-        let mut shard = self.shards[shard].lock();
+        let mut shard = self.shards()[shard].lock();
         let meters = self.meters.read();
         let before = shard.len();
         shard.retain(|(key, packed)| {

@@ -88,6 +88,20 @@ impl TableHandle {
         });
     }
 
+    /// What a key has spent beyond its baseline, and its ban, as a record in this handle's numbers.
+    /// The key's next change starts a new baseline.
+    pub(super) fn take_change(&self, key: Key, now: Timestamp) -> Option<Record> {
+        let locked = self.lock_as_it_is(key);
+        let baseline = self.table.baselines.lock().remove(&key)?;
+        let spent = |record: &Record| self.meter_of(record).spent(&record.usage, now);
+        locked.read(|record| {
+            let mut change =
+                Record { refused: record.refused, banned_until: record.banned_until, ..self.fresh_record() };
+            self.meter.charge(&mut change.usage, now, spent(record).saturating_sub(spent(&baseline)));
+            (!change.is_fresh(&self.meter, now)).then_some(change)
+        })
+    }
+
     /// Reads a key by the numbers that it was last used with, which may be another tier's.
     pub(super) fn balance(&self, key: Key, now: Timestamp) -> Balance {
         self.lock_as_it_is(key).read(|record| record.balance(&self.meter_of(record), now))
@@ -109,6 +123,9 @@ impl LockedKey<'_> {
     /// Changes the record and unlocks it. True if that added a key.
     pub fn write(mut self, write: impl FnOnce(&mut Record)) -> bool {
         let table = &self.handle.table;
+        if table.is_handed_over(self.hash) {
+            table.baselines.lock().entry(self.key).or_insert_with(|| self.read(Record::clone));
+        }
         if let Some(packed) = self.packed_mut() {
             packed.write(write);
             table.mark_changed();

@@ -84,6 +84,13 @@ impl Record {
         }
     }
 
+    /// Adds what another process counted. Both records are in the numbers of `meter`.
+    pub fn add(&mut self, other: &Self, meter: &Meter, now: Timestamp) {
+        meter.settle(&mut self.usage, now, meter.spent(&other.usage, now));
+        self.banned_until = self.banned_until.max(other.banned_until);
+        self.refused |= other.refused;
+    }
+
     /// Keeps `refused` true from a refusal until the key is fresh again.
     pub fn update_refused(&mut self, status: CheckStatus, meter: &Meter, now: Timestamp) {
         self.refused = status.is_refusal() || (self.refused && !self.is_fresh(meter, now));

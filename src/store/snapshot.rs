@@ -2,11 +2,12 @@
 
 use std::{
     borrow::Cow,
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     io::{self, Write},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{Store, Table, TableHandle, record::Record};
@@ -56,23 +57,32 @@ pub enum Unreadable {
     Newer(u32),
 }
 
+/// What a save is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Keeping,
+    /// Another process takes the state over. From then on the tables note what changes, for [`save_changes`].
+    Handover,
+}
+
 /// Writes the store a shard at a time, so that neither memory nor any lock is held for long.
-pub fn save(store: &Store, now: Timestamp, output: &mut impl Write) -> io::Result<()> {
+pub fn save(store: &Store, purpose: Purpose, now: Timestamp, output: &mut impl Write) -> io::Result<()> {
     let mut encoder = Encoder::new(output);
     encoder.push(&Item::SavedAt(now))?;
     for (network, remaining) in store.bans.list(now) {
         encoder.push(&Item::AddressBan { network: network.to_string().into(), until: now + remaining })?;
     }
     for table in store.tables() {
-        save_table(&table, &mut encoder)?;
+        save_table(&table, purpose, &mut encoder)?;
     }
     encoder.finish()
 }
 
-fn save_table(table: &Table, encoder: &mut Encoder<impl Write>) -> io::Result<()> {
+fn save_table(table: &Table, purpose: Purpose, encoder: &mut Encoder<impl Write>) -> io::Result<()> {
     encoder.push(&Item::Rule { name: (&table.name).into(), state_id: (&table.state_id).into() })?;
+    let shards = if purpose == Purpose::Handover { table.allocate_shards() } else { table.shards() };
     let mut meters_saved = 0;
-    for shard in &table.shards {
+    for shard in shards {
         let shard = shard.lock();
         // A reload can add meters meanwhile, and each must come before the keys that use it.
         for new in &table.meters.read()[meters_saved..] {
@@ -82,10 +92,43 @@ fn save_table(table: &Table, encoder: &mut Encoder<impl Write>) -> io::Result<()
         for (key, packed) in shard.iter() {
             packed.read(|record| encoder.push(&Item::Key(SavedKey::new(*key, record))))?;
         }
+        // Under the shard's lock, so that each change is either in this save or noted, and never both.
+        if purpose == Purpose::Handover {
+            table.shards_handed_over.fetch_add(1, Relaxed);
+        }
         drop(shard);
         encoder.flush()?;
     }
     Ok(())
+}
+
+/// What keys have spent since the handover or the last call, for [`add`]. `None` if that is nothing.
+pub fn save_changes(store: &Store, now: Timestamp) -> io::Result<Option<Vec<u8>>> {
+    let mut bytes = Vec::new();
+    let mut encoder = Encoder::new(&mut bytes);
+    let mut has_changes = false;
+    encoder.push(&Item::SavedAt(now))?;
+    for table in store.tables() {
+        let changed: Vec<(Key, u32)> =
+            table.baselines.lock().iter().map(|(key, record)| (*key, record.meter)).collect();
+        if changed.is_empty() {
+            continue;
+        }
+        encoder.push(&Item::Rule { name: (&table.name).into(), state_id: (&table.state_id).into() })?;
+        let meters = table.meters.read().clone();
+        for known in &meters {
+            encoder.push(&Item::Meter { tier: (&known.tier).into(), meter: known.meter })?;
+        }
+        for (key, meter_index) in changed {
+            let handle = TableHandle { table: table.clone(), meter: meters[meter_index as usize].meter, meter_index };
+            if let Some(change) = handle.take_change(key, now) {
+                encoder.push(&Item::Key(SavedKey::new(key, &change)))?;
+                has_changes = true;
+            }
+        }
+    }
+    encoder.finish()?;
+    Ok(has_changes.then_some(bytes))
 }
 
 /// Collects items in memory, so that nothing is written while a lock is held.
@@ -120,11 +163,32 @@ impl<W: Write> Encoder<W> {
 
 /// Fills the store's tables from a saved one. Rules that it does not have are passed over.
 pub fn restore(store: &Store, bytes: &[u8], now: Timestamp) -> Result<(), Unreadable> {
+    let bans = read(store, bytes, now, |record, saved, _| *record = saved)?;
+    store.bans.replace(bans);
+    store.migrate_records(now);
+    Ok(())
+}
+
+/// Adds the counts of [`save_changes`] to the store's own.
+pub fn add(store: &Store, bytes: &[u8], now: Timestamp) -> Result<(), Unreadable> {
+    read(store, bytes, now, |record, saved, meter| record.add(&saved, meter, now))?;
+    Ok(())
+}
+
+/// Has `apply` put each saved record into the store's own, and gives the operators' bans.
+fn read(
+    store: &Store,
+    bytes: &[u8],
+    now: Timestamp,
+    apply: impl Fn(&mut Record, Record, &Meter),
+) -> Result<BTreeMap<IpNet, Timestamp>, Unreadable> {
+    let tables = store.tables();
+    let tables: HashMap<&str, &Arc<Table>> = tables.iter().map(|table| (table.name.as_str(), table)).collect();
     let mut rest = contents(bytes)?;
     let mut saved_at = now;
     let mut bans = BTreeMap::new();
     // The table of the latest rule, if the store has it, and a handle for each of its saved meters.
-    let mut table: Option<Arc<Table>> = None;
+    let mut table = None;
     let mut handles = Vec::new();
     while !rest.is_empty() {
         let (item, after) = postcard::take_from_bytes(rest).map_err(|_| Unreadable::Corrupt)?;
@@ -135,12 +199,12 @@ pub fn restore(store: &Store, bytes: &[u8], now: Timestamp) -> Result<(), Unread
                 bans.insert(network.parse().map_err(|_| Unreadable::Corrupt)?, rewind(until, saved_at, now));
             }
             Item::Rule { name, state_id } => {
-                table = store.tables().into_iter().find(|table| table.name == name && table.state_id == state_id);
+                table = tables.get(&*name).copied().filter(|table| table.state_id == state_id);
                 handles.clear();
             }
             Item::Meter { meter, .. } if !is_sound(&meter) => return Err(Unreadable::Corrupt),
             Item::Meter { tier, meter } => {
-                if let Some(table) = &table {
+                if let Some(table) = table {
                     handles.push(TableHandle {
                         table: table.clone(),
                         meter,
@@ -151,14 +215,16 @@ pub fn restore(store: &Store, bytes: &[u8], now: Timestamp) -> Result<(), Unread
             Item::Key(saved) => {
                 if table.is_some() {
                     let handle = handles.get(saved.meter as usize).ok_or(Unreadable::Corrupt)?;
-                    saved.restore(handle, saved_at, now)?;
+                    let key = Key(u64::from_be_bytes(saved.key));
+                    let saved = saved.into_record(handle, saved_at, now)?;
+                    if !saved.is_fresh(&handle.meter, now) {
+                        handle.update(key, now, |record| apply(record, saved, &handle.meter));
+                    }
                 }
             }
         }
     }
-    store.bans.replace(bans);
-    store.migrate_records(now);
-    Ok(())
+    Ok(bans)
 }
 
 /// If the clock was set back while Penstock was down, no time is taken to have passed.
@@ -178,7 +244,7 @@ impl<'a> SavedKey<'a> {
         }
     }
 
-    fn restore(self, handle: &TableHandle, saved_at: Timestamp, now: Timestamp) -> Result<(), Unreadable> {
+    fn into_record(self, handle: &TableHandle, saved_at: Timestamp, now: Timestamp) -> Result<Record, Unreadable> {
         if !self.log.is_sorted_by_key(|entry| entry.last) {
             return Err(Unreadable::Corrupt);
         }
@@ -188,17 +254,13 @@ impl<'a> SavedKey<'a> {
             Meter::Window(_) => rewind(Timestamp::from_micros(self.mark)).as_micros(),
         };
         let log = self.log.iter().map(|entry| WindowEntry { last: rewind(entry.last), cost: entry.cost }).collect();
-        let saved = Record {
+        Ok(Record {
             usage: Usage { mark, log },
             meter: handle.meter_index,
             refused: self.refused,
             banned_until: Timestamp::from_micros_or_none(self.banned_until).map(rewind),
             cached_until: None,
-        };
-        if !saved.is_fresh(&handle.meter, now) {
-            handle.update(Key(u64::from_be_bytes(self.key)), now, |record| *record = saved);
-        }
-        Ok(())
+        })
     }
 }
 

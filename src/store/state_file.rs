@@ -2,16 +2,16 @@
 
 use std::{
     env,
-    fs::{self, File, TryLockError},
+    fs::{self, File, OpenOptions},
     io::{self, BufWriter},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
-    sync::atomic::Ordering::Relaxed,
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use super::{
-    Store,
-    snapshot::{self, Unreadable},
+    StateLock, Store, late_counts,
+    snapshot::{self, Purpose, Unreadable},
 };
 use crate::algorithm::{SECOND, Timestamp};
 
@@ -26,14 +26,12 @@ pub struct StateError {
 pub struct StateFile {
     path: PathBuf,
     /// A file beside it, because saving replaces the state file itself.
-    lock: File,
+    lock: Arc<StateLock>,
 }
 
-/// Closing alone would leave the lock with a child that another thread is just forking.
-impl Drop for StateFile {
-    fn drop(&mut self) {
-        let _ = self.lock.unlock();
-    }
+/// A state file that another process has taken over.
+pub struct HandedOver {
+    path: PathBuf,
 }
 
 impl StateFile {
@@ -52,21 +50,18 @@ impl StateFile {
     /// Locks the file and restores `store` from it. A corrupt file is set aside.
     pub fn open(path: &Path, store: &Store, now: Timestamp) -> Result<Self, StateError> {
         let error = |cause| StateError { path: path.into(), cause };
-        let file = Self::lock(path).map_err(error)?;
+        let file = Self::acquire(path).map_err(error)?;
         restore(path, store, now).map_err(error)?;
+        file.receive_late_counts(store, now);
         Ok(file)
     }
 
-    fn lock(path: &Path) -> io::Result<Self> {
+    fn acquire(path: &Path) -> io::Result<Self> {
         if let Some(folder) = path.parent() {
             fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         }
-        let lock = create_private(&beside(path, "lock"))?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => io::Error::other("another Penstock is using it; give each its own `file`"),
-            TryLockError::Error(error) => error,
-        })?;
-        let file = Self { path: path.into(), lock };
+        let lock = StateLock::acquire(private().read(true).open(beside(path, "lock"))?)?;
+        let file = Self { path: path.into(), lock: lock.into() };
         // Saving needs a folder that can be written, which a lock file left there does not prove.
         let trial = beside(path, "new");
         create_private(&trial)?;
@@ -74,18 +69,44 @@ impl StateFile {
         Ok(file)
     }
 
+    pub fn lock(&self) -> &Arc<StateLock> {
+        &self.lock
+    }
+
+    /// Adds what the process before this one has counted since it handed the state over.
+    pub fn receive_late_counts(&self, store: &Store, now: Timestamp) {
+        let path = beside(&self.path, "late");
+        if fs::metadata(&path).is_ok_and(|file| file.len() > 0)
+            && let Err(cause) = private().read(true).open(&path).and_then(|file| late_counts::receive(file, store, now))
+        {
+            tracing::debug!("cannot read {}: {cause}", path.display());
+        }
+    }
+
+    /// Saves the store, and lets another process have the file.
+    pub fn hand_over(self, store: &Store, now: Timestamp) -> HandedOver {
+        self.receive_late_counts(store, now);
+        self.save_for(Purpose::Handover, store, now);
+        self.lock.release();
+        HandedOver { path: self.path }
+    }
+
     /// Saves the store if it has changed. A failure keeps the old file, and is logged once.
     pub fn save(&self, store: &Store, now: Timestamp) {
+        self.save_for(Purpose::Keeping, store, now);
+    }
+
+    fn save_for(&self, purpose: Purpose, store: &Store, now: Timestamp) {
         let was_failing = !store.saves.lock().up;
         let mut changed = store.bans.changed.swap(false, Relaxed);
         for table in store.tables() {
             changed |= table.changed.swap(false, Relaxed);
         }
-        if !changed && !was_failing {
+        if !changed && !was_failing && purpose == Purpose::Keeping {
             return;
         }
         let new = beside(&self.path, "new");
-        match self.replace_through(&new, store, now) {
+        match self.replace_through(&new, purpose, store, now) {
             Ok(()) => {
                 store.saves.lock().up = true;
                 if was_failing {
@@ -105,11 +126,21 @@ impl StateFile {
     }
 
     /// Writes the file `new`, and moves it into place once it is on the disk.
-    fn replace_through(&self, new: &Path, store: &Store, now: Timestamp) -> io::Result<()> {
+    fn replace_through(&self, new: &Path, purpose: Purpose, store: &Store, now: Timestamp) -> io::Result<()> {
         let mut output = BufWriter::new(create_private(new)?);
-        snapshot::save(store, now, &mut output)?;
+        snapshot::save(store, purpose, now, &mut output)?;
         output.into_inner()?.sync_all()?;
         fs::rename(new, &self.path)
+    }
+}
+
+impl HandedOver {
+    /// Passes on what has been counted since the last call.
+    pub fn send_late_counts(&self, store: &Store, now: Timestamp) {
+        let path = beside(&self.path, "late");
+        if let Err(cause) = late_counts::send(|| private().append(true).open(&path), store, now) {
+            tracing::error!("cannot write {}: {cause}; the new process misses some counts", path.display());
+        }
     }
 }
 
@@ -144,6 +175,13 @@ fn beside(path: &Path, ending: &str) -> PathBuf {
     path.with_added_extension(ending)
 }
 
+/// Options for writing a file that only this user can read.
+fn private() -> OpenOptions {
+    let mut options = File::options();
+    options.write(true).create(true).mode(0o600);
+    options
+}
+
 fn create_private(path: &Path) -> io::Result<File> {
-    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
+    private().truncate(true).open(path)
 }

@@ -5,11 +5,14 @@
 
 use std::{
     hash::BuildHasher,
-    sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use crossbeam_utils::CachePadded;
-use foldhash::quality::RandomState;
+use foldhash::{HashMap, quality::RandomState};
 use hashbrown::HashTable;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 
@@ -29,12 +32,13 @@ pub struct Table {
     pub name: String,
     /// What the keys and counts mean. State is reused only where this is the same.
     pub state_id: String,
-    /// There is a power of two of them.
-    pub(super) shards: Box<[CachePadded<Mutex<Shard>>]>,
+    /// There is a power of two of them, from when the first key comes.
+    shards: OnceLock<Box<[CachePadded<Mutex<Shard>>]>>,
     /// Anyone can work out a fingerprint. This is seeded, so that nobody can aim keys at one shard.
     hasher: RandomState,
     /// Every meter that a record may be stated in. It only grows, so an index stays valid.
     pub(super) meters: RwLock<Vec<TierMeter>>,
+    meter_indices: Mutex<HashMap<(String, Meter), u32>>,
     pub(super) len: AtomicUsize,
     pub(super) max_keys: AtomicUsize,
     pub(super) evictions: AtomicU64,
@@ -44,6 +48,10 @@ pub struct Table {
     pub(super) evict_from: Mutex<usize>,
     /// Since the last save.
     pub(super) changed: AtomicBool,
+    /// How many of the shards have been saved for another process, which takes the state over.
+    pub(super) shards_handed_over: AtomicUsize,
+    /// The keys that have changed since then, each as the other process knows it.
+    pub(super) baselines: Mutex<HashMap<Key, Record>>,
 }
 
 /// A meter, and the tier that has it or had it. The rule's own numbers have an empty name.
@@ -59,15 +67,18 @@ impl Table {
         Self {
             name: name.into(),
             state_id: state_id.into(),
-            shards: (0..shards_for(max_keys)).map(|_| CachePadded::default()).collect(),
+            shards: OnceLock::new(),
             hasher: RandomState::default(),
             meters: RwLock::default(),
+            meter_indices: Mutex::default(),
             len: 0.into(),
             max_keys: max_keys.into(),
             evictions: 0.into(),
             sweep_from: 0.into(),
             evict_from: Mutex::new(0),
             changed: false.into(),
+            shards_handed_over: 0.into(),
+            baselines: Mutex::default(),
         }
     }
 
@@ -99,11 +110,10 @@ impl Table {
     /// The index of a tier's meter, which is added if it is new.
     pub(super) fn meter_index(&self, tier: &str, meter: Meter) -> u32 {
         let mut meters = self.meters.write();
-        if let Some(index) = meters.iter().position(|known| known.tier == tier && known.meter == meter) {
-            return index as u32;
-        }
-        meters.push(TierMeter { tier: tier.into(), meter, current: false });
-        meters.len() as u32 - 1
+        *self.meter_indices.lock().entry((tier.into(), meter)).or_insert_with(|| {
+            meters.push(TierMeter { tier: tier.into(), meter, current: false });
+            meters.len() as u32 - 1
+        })
     }
 
     pub fn keys(&self) -> usize {
@@ -118,10 +128,29 @@ impl Table {
         self.hasher.hash_one(key)
     }
 
-    pub(super) fn lock_shard(&self, hash: u64) -> MutexGuard<'_, Shard> {
+    /// The shards, of which there are none until a key has been looked for.
+    pub(super) fn shards(&self) -> &[CachePadded<Mutex<Shard>>] {
+        self.shards.get().map_or(&[], |shards| shards)
+    }
+
+    pub(super) fn allocate_shards(&self) -> &[CachePadded<Mutex<Shard>>] {
+        self.shards
+            .get_or_init(|| (0..shards_for(self.max_keys.load(Relaxed))).map(|_| CachePadded::default()).collect())
+    }
+
+    fn shard_index(&self, hash: u64) -> usize {
         // Within a shard, hashbrown uses the lowest bits and the top seven. These are neither.
-        let index = (hash >> 32) as usize & (self.shards.len() - 1);
-        self.shards[index].lock()
+        (hash >> 32) as usize & (self.allocate_shards().len() - 1)
+    }
+
+    pub(super) fn lock_shard(&self, hash: u64) -> MutexGuard<'_, Shard> {
+        self.allocate_shards()[self.shard_index(hash)].lock()
+    }
+
+    /// Whether the shard, which must be locked, has been saved for another process.
+    pub(super) fn is_handed_over(&self, hash: u64) -> bool {
+        let count = self.shards_handed_over.load(Relaxed);
+        count > 0 && self.shard_index(hash) < count
     }
 
     /// Forgets a key. True if it was known.
@@ -138,13 +167,14 @@ impl Table {
     /// Moves every record whose tier has new numbers onto them, so that they apply from `now`.
     pub(super) fn migrate_records(&self, now: Timestamp) {
         let meters = self.meters.read().clone();
-        let successor =
-            |old: &TierMeter| meters.iter().position(|new| new.current && !old.current && new.tier == old.tier);
+        let current: HashMap<&str, usize> =
+            meters.iter().enumerate().filter(|(_, new)| new.current).map(|(index, new)| (&*new.tier, index)).collect();
+        let successor = |old: &TierMeter| if old.current { None } else { current.get(&*old.tier).copied() };
         let successors: Vec<_> = meters.iter().map(successor).collect();
         if successors.iter().all(Option::is_none) {
             return;
         }
-        for shard in &self.shards {
+        for shard in self.shards() {
             for (_, packed) in shard.lock().iter_mut() {
                 packed.write(|record| {
                     let old = record.meter as usize;

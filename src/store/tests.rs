@@ -52,7 +52,7 @@ fn a_flood_of_keys_pushes_out_neither_the_refused_nor_the_heavy() {
             assert!(handle.table.keys() <= max_keys);
         }
         assert_eq!([1, 2].map(|key| handle.balance(Key(key), START + MINUTE).remaining), [0, 1]);
-        assert_eq!(handle.table.keys(), handle.table.shards.iter().map(|shard| shard.lock().len()).sum::<usize>());
+        assert_eq!(handle.table.keys(), handle.table.shards().iter().map(|shard| shard.lock().len()).sum::<usize>());
         assert!(handle.table.evictions() > 0);
     }
 }
@@ -102,7 +102,7 @@ fn saved_example() -> Vec<u8> {
     status(Charge { ban_for: Some(2 * DAY), ..charge(&window, 3, 1) }, START);
     store.bans.set("192.0.2.0/24".parse().unwrap(), Some(START + 3 * DAY), START);
     let mut bytes = Vec::new();
-    save(&store, START, &mut bytes).unwrap();
+    save(&store, Purpose::Keeping, START, &mut bytes).unwrap();
     bytes
 }
 

@@ -204,9 +204,16 @@ fn an_app_that_answers_early_and_stops_reading_holds_no_connection_for_ever() {
     let app = Server::start(|mut wire| {
         wire.head().unwrap();
         wire.write("HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n");
-        std::thread::sleep(2 * TIMEOUT);
+        std::thread::sleep(10 * TIMEOUT);
     });
     let proxy = Proxy::start(&format!("upstream = '{}'; timeouts.stall = '2s'; {ADMIN}; {NO_LIMIT}", app.address));
     assert_eq!(connect(proxy.address).post("POST /", vec![0; 50_000_000]).status(), 401);
     eventually("it is closed", || proxy.metric("connections") == 0.0);
+}
+
+#[test]
+fn an_app_that_stops_reading_an_upload_and_never_answers_is_late() {
+    let app = Server::start(|_wire| std::thread::sleep(10 * TIMEOUT));
+    let proxy = Proxy::start(&format!("upstream = {{ url = '{}', response_timeout = '1s' }}; {NO_LIMIT}", app.address));
+    assert_eq!(connect(proxy.address).post("POST /", vec![0; 50_000_000]).status(), 504);
 }

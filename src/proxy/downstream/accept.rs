@@ -1,28 +1,38 @@
 //! Accepting connections, and taking each from its first byte to its close.
 
 use std::{
+    future::poll_fn,
     io,
     net::{IpAddr, SocketAddr},
-    rc::Rc,
+    pin::pin,
+    rc::{Rc, Weak},
+    task::Poll,
     time::Duration,
 };
 
+use ipnet::IpNet;
+use socket2::SockRef;
 use tokio::{
     net::{TcpListener, TcpStream},
     task::{spawn_local, yield_now},
-    time::sleep,
+    time::{sleep, timeout},
 };
 
 use super::{
     connection::{Connection, Handler},
     handshake::{Opened, handshake},
     http1, http2,
+    limits::{Admitted, TurnedAway},
     listener::Listener,
     socket::Socket,
     state::ConnectionState,
-    timer::ConnectionTimer,
+    timer::{CHECK_EVERY, ConnectionTimer},
 };
-use crate::{config::Config, limiter::ClientCountGuard, request::canonical};
+use crate::{
+    config::Config,
+    proxy::capacity::{Registration, Standing, sizes},
+    request::canonical,
+};
 
 /// The pause after an error in accepting. The socket stays readable, so going straight on would spin.
 pub const ERROR_PAUSE: Duration = Duration::from_millis(100);
@@ -51,43 +61,110 @@ pub(super) async fn accept_from<H: Handler>(
     }
 }
 
-/// Starts a task for the connection once there is room, or closes it if its peer has too many.
+/// Starts a task for the connection once there is room, or closes it.
 async fn start_connection<H: Handler>(handler: Rc<H>, stream: TcpStream, peer: IpAddr, tls: bool) {
     let config = handler.config();
-    let policy = &config.policy.client;
-    let client = policy.client(peer);
-    let is_bounded = !client.exempt && !policy.trusted_proxies.contains(peer);
-    let network = is_bounded.then_some(client.network);
-    let Some(counted) = handler.connection_limits().acquire(network, config.max_connections_per_ip).await else {
-        return;
-    };
-    spawn_local(serve(handler, async move |config| handshake(stream, peer, tls, config).await, counted));
+    let client = bounded_client(peer, &config);
+    let account = handler.capacity().open_account(client);
+    match handler.connection_limits().acquire(account, client, config.max_connections_per_ip).await {
+        Ok(admitted) => {
+            let told = handler.clone();
+            let open = async move |config: &Config| {
+                handshake(stream, peer, tls, config, || told.on_unexpected_proxy_header(peer)).await
+            };
+            spawn_local(serve(handler, open, tls, admitted));
+        }
+        Err(TurnedAway::NoRoom) if !tls => drop(SockRef::from(&stream).send(http1::NO_ROOM)),
+        Err(_) => {}
+    }
     // Lets another thread take the next one, so that a burst spreads.
     yield_now().await;
+}
+
+/// The client whose connections are added up with this peer's. Trusted and exempt peers have none.
+pub(super) fn bounded_client(peer: IpAddr, config: &Config) -> Option<IpNet> {
+    let policy = &config.policy.client;
+    let client = policy.client(peer);
+    if client.exempt || policy.trusted_proxies.contains(peer) { None } else { Some(client.network) }
 }
 
 /// Serves one connection, which `open` takes through its handshakes.
 pub(super) async fn serve<H: Handler>(
     handler: Rc<H>,
     open: impl AsyncFnOnce(&Config) -> Option<Opened>,
-    counted: ClientCountGuard,
+    tls: bool,
+    admitted: Admitted,
 ) {
+    let account = admitted.account.clone();
+    let registration = account.register().await;
+    let connection = {
+        let mut serving = pin!(serve_until_closed(handler, open, tls, admitted, &registration));
+        poll_fn(|cx| {
+            if account.must_pause() {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            serving.as_mut().poll(cx)
+        })
+        .await
+    };
+    if registration.is_evicted() {
+        // Its streams, and its connections to apps, end in tasks of their own.
+        yield_now().await;
+        yield_now().await;
+        registration.on_closed();
+    }
+    if connection.strong_count() > 0 {
+        Box::pin(outlast_followed_requests(connection, &registration)).await;
+    }
+}
+
+/// Gives the connection back, which lives on while any of its requests does.
+async fn serve_until_closed<H: Handler>(
+    handler: Rc<H>,
+    open: impl AsyncFnOnce(&Config) -> Option<Opened>,
+    tls: bool,
+    Admitted { account, descriptor: _descriptor, count }: Admitted,
+    registration: &Registration,
+) -> Weak<Connection<H>> {
+    let _memory = account.memory(sizes::CONNECTION + if tls { sizes::TLS } else { 0 });
     let config = handler.config();
-    let state = Rc::<ConnectionState>::default();
-    let mut timer = ConnectionTimer::new(state.clone(), handler.connection_limits().clone(), config.timeouts);
+    let state = Rc::new(ConnectionState::new(&account));
+    let mut timer =
+        ConnectionTimer::new(state.clone(), registration, handler.connection_limits().clone(), config.timeouts);
     let opened = tokio::select! {
         biased;
         opened = open(&config) => opened,
         () = timer.expired() => None,
     };
+    let Some(Opened { stream, peer, is_http2 }) = opened else { return Weak::new() };
+    // A PROXY header may have named another peer.
+    account.set_client(bounded_client(peer.address, &config));
+    if config.policy.client.trusted_proxies.contains(peer.address) {
+        timer.on_trusted_proxy();
+    }
     // A connection must not keep a configuration alive that a reload has replaced.
     drop(config);
-    let Some(Opened { stream, peer, is_http2 }) = opened else { return };
     let socket = Socket::new(stream, state.clone());
-    let connection = Rc::new(Connection::new(handler, peer, state, counted));
+    let connection = Rc::new(Connection::new(handler, peer, account, state, count));
     if is_http2 {
-        Box::pin(http2::serve(socket, connection, &mut timer)).await;
+        Box::pin(http2::serve(socket, &connection, &mut timer)).await;
     } else {
-        http1::serve(socket, connection, &mut timer).await;
+        http1::serve(socket, &connection, &mut timer).await;
+    }
+    Rc::downgrade(&connection)
+}
+
+/// Requests that are followed after their client has gone still take room, so they can still be evicted.
+async fn outlast_followed_requests<H: Handler>(connection: Weak<Connection<H>>, registration: &Registration) {
+    registration.set_standing(Standing::Active, tokio::time::Instant::now());
+    while connection.upgrade().is_some_and(|connection| connection.is_following()) {
+        if timeout(CHECK_EVERY, registration.evicted()).await.is_ok() {
+            if let Some(connection) = connection.upgrade() {
+                connection.abandon_followed_requests();
+            }
+            yield_now().await;
+            return;
+        }
     }
 }

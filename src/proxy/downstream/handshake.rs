@@ -11,6 +11,9 @@ use crate::{config::Config, proxy::transport::Io, request::canonical};
 /// The longest PROXY header that is read. Those of real balancers are a few hundred bytes.
 const MAX_PROXY_HEADER: usize = 4096;
 
+/// The most in one TLS record. No more than that is encrypted ahead of what the client takes.
+const TLS_RECORD: usize = 16 * 1024;
+
 /// The other end of a connection, as the PROXY header gives it if there was one.
 #[derive(Clone, Copy)]
 pub struct Peer {
@@ -26,9 +29,21 @@ pub struct Opened {
     pub is_http2: bool,
 }
 
-/// `None` if it fails, which is logged.
-pub async fn handshake(stream: TcpStream, address: IpAddr, tls: bool, config: &Config) -> Option<Opened> {
-    match try_handshake(stream, Peer { address, is_secure: tls }, tls, config).await {
+/// Whether the first bytes of a connection are a PROXY header. Leading line ends may have been dropped.
+pub fn is_proxy_header(bytes: &[u8]) -> bool {
+    let bytes = bytes.trim_ascii_start();
+    [&b"PROXY TCP"[..], b"PROXY UNKNOWN", b"\0\r\nQUIT\n"].iter().any(|start| bytes.starts_with(start))
+}
+
+/// `None` if it fails, which is logged. `on_proxy_header` is called if one stands where TLS should begin.
+pub async fn handshake(
+    stream: TcpStream,
+    address: IpAddr,
+    tls: bool,
+    config: &Config,
+    on_proxy_header: impl FnOnce(),
+) -> Option<Opened> {
+    match try_handshake(stream, Peer { address, is_secure: tls }, tls, config, on_proxy_header).await {
         Ok(opened) => Some(opened),
         Err(error) => {
             tracing::debug!(peer = %address, "the connection did not open: {error}");
@@ -38,7 +53,13 @@ pub async fn handshake(stream: TcpStream, address: IpAddr, tls: bool, config: &C
 }
 
 /// Its steps are boxed, so that a plain connection does not carry their buffers all its life.
-async fn try_handshake(mut stream: TcpStream, mut peer: Peer, tls: bool, config: &Config) -> io::Result<Opened> {
+async fn try_handshake(
+    mut stream: TcpStream,
+    mut peer: Peer,
+    tls: bool,
+    config: &Config,
+    on_proxy_header: impl FnOnce(),
+) -> io::Result<Opened> {
     if config.proxy_protocol && config.policy.client.trusted_proxies.contains(peer.address) {
         let header = Box::pin(read_proxy_header(&mut stream)).await?;
         if let Some(proxied) = header.proxied_address() {
@@ -47,6 +68,11 @@ async fn try_handshake(mut stream: TcpStream, mut peer: Peer, tls: bool, config:
         peer.is_secure |= header.ssl().is_some_and(|ssl| ssl.client_ssl());
     }
     if tls {
+        let mut start = [0; 16];
+        let length = stream.peek(&mut start).await?;
+        if is_proxy_header(&start[..length]) {
+            on_proxy_header();
+        }
         return Box::pin(accept_tls(stream, peer, config)).await;
     }
     Ok(Opened { stream: Box::new(stream), peer, is_http2: false })
@@ -54,7 +80,8 @@ async fn try_handshake(mut stream: TcpStream, mut peer: Peer, tls: bool, config:
 
 pub(super) async fn accept_tls(stream: impl Io + 'static, peer: Peer, config: &Config) -> io::Result<Opened> {
     let settings = config.tls.as_ref().ok_or(io::ErrorKind::Unsupported)?.server.clone();
-    let stream = Box::new(TlsAcceptor::from(settings).accept(stream).await?);
+    let mut stream = Box::new(TlsAcceptor::from(settings).accept(stream).await?);
+    stream.get_mut().1.set_buffer_limit(Some(TLS_RECORD));
     let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
     Ok(Opened { stream, peer, is_http2 })
 }

@@ -85,7 +85,8 @@ fn is_host(host: &[u8]) -> bool {
         let is_address = rest[..end].iter().all(|byte| byte.is_ascii_hexdigit() || matches!(byte, b':' | b'.'));
         return end > 0 && is_address && is_port_or_nothing(&rest[end + 1..]);
     }
-    let in_name = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'.' | b'_');
+    // RFC 3986 also allows `,`, `;` and `%`. Apps split or decode at those, and would see another host than rules do.
+    let in_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"-._~!$&'()*+=".contains(byte);
     let end = host.iter().position(|byte| !in_name(byte)).unwrap_or(host.len());
     end > 0 && is_port_or_nothing(&host[end..])
 }

@@ -1,27 +1,34 @@
 //! HTTP/1 on a connection: requests, pauses between them, a WebSocket, and a lingering close.
 
-use std::{pin::Pin, rc::Rc, time::Duration};
+use std::{future::poll_fn, pin::Pin, rc::Rc, task::Poll, time::Duration};
 
+use bytes::Bytes;
+use futures_util::FutureExt;
 use hyper::{server::conn::http1::Builder, service::service_fn};
 use hyper_util::rt::TokioIo;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, copy, split},
-    time::timeout,
-};
+use tokio::{io::AsyncWriteExt, time::timeout};
 
 use super::{
     connection::{Connection, Handler, Tunnel},
+    handshake::is_proxy_header,
     head::MAX_HEAD_BYTES,
+    http1_socket::{Http1Socket, LineWatch},
+    relay::relay,
     socket::Socket,
     timer::{Alarm, ConnectionTimer},
 };
-use crate::proxy::transport::{MAX_BUFFER, MAX_FIELDS};
+use crate::proxy::{
+    capacity::sizes,
+    transport::{MAX_BUFFER, MAX_FIELDS},
+};
 
 /// How long, in all and between bytes, we go on reading from a client that we have answered.
 const LINGER: Duration = Duration::from_secs(30);
 const LINGER_SILENCE: Duration = Duration::from_secs(2);
 
 const REQUEST_TIMEOUT: &[u8] = b"HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Length: 0\r\n\r\n";
+pub const NO_ROOM: &[u8] =
+    b"HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\nRetry-After: 1\r\nContent-Length: 0\r\n\r\n";
 
 /// Why hyper has stopped serving the connection.
 enum Ending {
@@ -29,35 +36,58 @@ enum Ending {
     Finished,
     Failed(hyper::Error),
     Alarm(Alarm),
+    /// The next request's target may need mending.
+    OddTarget,
 }
 
-pub async fn serve<H: Handler>(mut socket: Socket, connection: Rc<Connection<H>>, timer: &mut ConnectionTimer) {
-    // Boxed, so that hyper's state and buffers are freed while the connection is idle.
-    while let Some(idle) = Box::pin(serve_until_idle(socket, &connection, timer)).await {
-        socket = idle;
-        tokio::select! {
-            biased;
-            has_input = socket.wait_for_input() => if !has_input { return },
-            () = timer.idle_expired() => return,
+pub async fn serve<H: Handler>(mut socket: Socket, connection: &Rc<Connection<H>>, timer: &mut ConnectionTimer<'_>) {
+    let watch = LineWatch::default();
+    loop {
+        watch.mend(&mut socket);
+        // Boxed, so that hyper's state and buffers are freed while the connection is idle.
+        let ending;
+        (socket, ending) = Box::pin(run_hyper(socket, connection, &watch, timer)).await;
+        match ending {
+            Ending::OddTarget => {}
+            Ending::Alarm(Alarm::Idle) => {
+                tokio::select! {
+                    biased;
+                    has_input = socket.wait_for_input() => if !has_input { return },
+                    () = timer.idle_expired() => return,
+                }
+                timer.on_input();
+            }
+            ending => return Box::pin(finish(socket, ending, connection, timer)).await,
         }
     }
 }
 
-/// Gives the socket back if the connection is idle, and `None` once it is closed.
-async fn serve_until_idle<H: Handler>(
+/// Serves requests. It gives the socket back, with what hyper had read and not used.
+async fn run_hyper<H: Handler>(
     socket: Socket,
     connection: &Rc<Connection<H>>,
-    timer: &mut ConnectionTimer,
-) -> Option<Socket> {
+    watch: &LineWatch,
+    timer: &mut ConnectionTimer<'_>,
+) -> (Socket, Ending) {
     let mut builder = Builder::new();
-    builder.preserve_header_case(true).title_case_headers(true).writev(false).header_read_timeout(None);
+    // With vectored writes hyper keeps a response's part until it is written, and makes no copy of it.
+    builder.preserve_header_case(true).title_case_headers(true).writev(true).header_read_timeout(None);
     builder.max_headers(MAX_FIELDS).max_header_size(MAX_HEAD_BYTES).max_buf_size(MAX_BUFFER);
-    let service = service_fn(|request| H::handle(connection.clone(), request));
+    let socket = Http1Socket::new(socket, connection.account.memory(sizes::HTTP1), watch);
+    let service = service_fn(|request| connection.serve_request(request));
     let mut http = builder.serve_connection(TokioIo::new(socket), service);
     let ending = loop {
+        let served = poll_fn(|cx| match http.poll_unpin(cx) {
+            Poll::Ready(result) => Poll::Ready(result.map_or_else(Ending::Failed, |()| Ending::Finished)),
+            // Hyper may still have the end of the last response to write.
+            Poll::Pending if watch.has_withheld() && !connection.state.is_write_blocked() => {
+                Poll::Ready(Ending::OddTarget)
+            }
+            Poll::Pending => Poll::Pending,
+        });
         let alarm = tokio::select! {
             biased;
-            result = &mut http => break result.map_or_else(Ending::Failed, |()| Ending::Finished),
+            ending = served => break ending,
             alarm = timer.alarm() => alarm,
         };
         match alarm {
@@ -66,63 +96,69 @@ async fn serve_until_idle<H: Handler>(
         }
     };
     let parts = http.into_parts();
-    let mut socket = parts.io.into_inner();
-    let has_unparsed_input = !parts.read_buf.trim_ascii().is_empty();
+    let mut socket = parts.io.into_inner().into_inner();
     socket.put_back(&parts.read_buf);
-    drop(parts.read_buf);
+    (socket, ending)
+}
 
+/// Takes a connection that is done with HTTP to its close.
+async fn finish<H: Handler>(
+    mut socket: Socket,
+    ending: Ending,
+    connection: &Connection<H>,
+    timer: &mut ConnectionTimer<'_>,
+) {
+    let state = &connection.state;
+    let has_unparsed_input = !socket.unread.trim_ascii().is_empty();
     match (ending, connection.take_tunnel()) {
-        (Ending::Alarm(Alarm::Idle), _) => return Some(socket),
-        (Ending::Finished, Some(tunnel)) => {
-            let _busy = connection.state.busy();
-            tokio::select! {
-                () = Box::pin(relay(socket, *tunnel)) => {}
-                () = timer.expired() => {}
-            }
-        }
-        (Ending::Finished, None) => {
+        // Hyper does not wait for a 101 to be written. If it has not been, the client cannot follow.
+        (Ending::Finished, Some(tunnel)) if !state.is_write_blocked() => {
+            let Tunnel { app, ticket: _ticket } = *tunnel;
+            let _busy = state.busy();
             tokio::select! {
                 biased;
-                _ = socket.flush() => {}
-                () = timer.expired() => return None,
+                () = relay(socket, app, &connection.account) => {}
+                () = timer.tunnel_expired() => {}
             }
-            if has_unparsed_input || connection.state.has_unread_body() {
-                linger(socket, b"", LINGER).await;
-            }
+        }
+        (Ending::Finished, None) if has_unparsed_input || state.has_unread_body() => {
+            linger(socket, b"", LINGER, timer).await;
         }
         (Ending::Alarm(Alarm::HeadTimeout), _) if has_unparsed_input => {
             connection.handler.on_unreadable_head();
-            linger(socket, REQUEST_TIMEOUT, LINGER_SILENCE).await;
+            linger(socket, REQUEST_TIMEOUT, LINGER_SILENCE, timer).await;
         }
         (Ending::Failed(error), _) if error.is_parse() => {
             connection.handler.on_unreadable_head();
+            if state.requests() == 0 && is_proxy_header(&socket.unread) {
+                connection.handler.on_unexpected_proxy_header(connection.peer.address);
+            }
             tracing::debug!(peer = %connection.peer.address, "the request cannot be read: {error}");
-            linger(socket, b"", LINGER).await;
+            linger(socket, b"", LINGER, timer).await;
         }
-        (Ending::Failed(_) | Ending::Alarm(Alarm::StallTimeout), _) => socket.reset(),
-        (Ending::Alarm(_), _) => {}
-    }
-    None
-}
-
-/// Carries a WebSocket's bytes both ways until either side closes. Its ticket lasts that long.
-async fn relay(client: Socket, Tunnel { app, ticket: _ticket }: Tunnel) {
-    let (mut from_client, mut to_client) = split(client);
-    let (mut from_app, mut to_app) = split(TokioIo::new(app));
-    tokio::select! {
-        _ = copy(&mut from_client, &mut to_app) => {}
-        _ = copy(&mut from_app, &mut to_client) => {}
+        (Ending::Alarm(Alarm::Evicted), _) if state.is_unanswered() && !state.is_write_blocked() => {
+            socket.write_all(NO_ROOM).now_or_never();
+        }
+        (Ending::Alarm(Alarm::Evicted), _) if timer.was_responding() => socket.reset_on_close(),
+        (Ending::Failed(_) | Ending::Alarm(Alarm::StallTimeout), _) => socket.reset_on_close(),
+        _ => {}
     }
 }
 
 /// Sends `response`, then discards input for up to `limit`. Closing a socket with unread input
 /// resets it, and a client that is still writing would never get to read what we sent.
-async fn linger(mut socket: Socket, response: &[u8], limit: Duration) {
+async fn linger(mut socket: Socket, response: &[u8], limit: Duration, timer: &mut ConnectionTimer<'_>) {
     let send_and_discard = async {
+        socket.unread = Bytes::new();
         let _ = socket.write_all(response).await;
         let _ = socket.shutdown().await;
-        let mut discarded = vec![0; 16 * 1024];
-        while let Ok(Ok(1..)) = timeout(LINGER_SILENCE, socket.read(&mut discarded)).await {}
+        while let Ok(true) = timeout(LINGER_SILENCE, socket.wait_for_input()).await {
+            socket.unread = Bytes::new();
+        }
     };
-    let _ = timeout(limit, send_and_discard).await;
+    tokio::select! {
+        biased;
+        _ = timeout(limit, send_and_discard) => {}
+        () = timer.evicted_while_ending() => {}
+    }
 }

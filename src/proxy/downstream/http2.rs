@@ -1,15 +1,17 @@
 //! HTTP/2 on a connection. Every stream is a request of its own.
 
 use std::{
+    cell::RefCell,
     pin::{Pin, pin},
     rc::Rc,
     task::{Context, Poll},
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use hyper::{rt::Executor, server::conn::http2::Builder, service::service_fn};
 use hyper_util::rt::TokioIo;
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep};
 
 use super::{
     connection::{Connection, Handler, MAX_STREAMS},
@@ -18,14 +20,16 @@ use super::{
     state::{ConnectionState, WaitsFor},
     timer::{Alarm, ConnectionTimer},
 };
-use crate::proxy::transport::MAX_BUFFER;
+use crate::proxy::{capacity::sizes, request_body::STREAM_WINDOW, transport::MAX_BUFFER};
 
-/// A stream's window is a small part of the connection's, so that a few uploads which are being
-/// held do not stop the others.
-const STREAM_WINDOW: u32 = 256 * 1024;
 const CONNECTION_WINDOW: u32 = 4 * 1024 * 1024;
 
-pub async fn serve<H: Handler>(socket: Socket, connection: Rc<Connection<H>>, timer: &mut ConnectionTimer) {
+/// The slowest client, in bytes a second, that gets to take all that the kernel holds for it before an
+/// idle connection is closed. Anything that it sent after the close would have that discarded.
+const SLOWEST_CLIENT: u64 = 32 * 1024;
+const KERNEL_BUFFER: u64 = 256 * 1024;
+
+pub async fn serve<H: Handler>(socket: Socket, connection: &Rc<Connection<H>>, timer: &mut ConnectionTimer<'_>) {
     let state = &connection.state;
     state.on_http2();
     let mut builder = Builder::new(StreamExecutor { state: state.clone(), stall_timeout: timer.stall_timeout() });
@@ -34,7 +38,11 @@ pub async fn serve<H: Handler>(socket: Socket, connection: Rc<Connection<H>>, ti
         .max_header_list_size(MAX_HEAD_BYTES as u32)
         .max_send_buf_size(MAX_BUFFER);
     builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
-    let service = service_fn(|request| Box::pin(H::handle(connection.clone(), request)));
+    let memory = RefCell::new(connection.account.memory(sizes::HTTP2));
+    let service = service_fn(|request| {
+        memory.borrow_mut().raise_to(sizes::HTTP2 + sizes::STREAM_SLOT * state.open() as usize);
+        Box::pin(connection.serve_request(request))
+    });
     let mut http = pin!(builder.serve_connection(TokioIo::new(socket), service));
     loop {
         let alarm = tokio::select! {
@@ -44,13 +52,22 @@ pub async fn serve<H: Handler>(socket: Socket, connection: Rc<Connection<H>>, ti
         };
         match alarm {
             Alarm::Idle => {}
-            // A connection that has made no request has nothing left to send.
-            Alarm::Unwanted if !state.has_had_a_request() => return,
-            Alarm::Draining | Alarm::Unwanted => {
-                http.as_mut().graceful_shutdown();
-                state.on_go_away();
-            }
+            Alarm::Draining => http.as_mut().graceful_shutdown(),
             Alarm::HeadTimeout | Alarm::StallTimeout => return,
+            Alarm::Unwanted | Alarm::Evicted => {
+                // Hyper would now wait for the answer to a ping, which a client need never send.
+                http.as_mut().graceful_shutdown();
+                if (&mut http).now_or_never().is_some() || alarm == Alarm::Evicted {
+                    return;
+                }
+                let to_take = Duration::from_millis(1000 * state.written().min(KERNEL_BUFFER) / SLOWEST_CLIENT);
+                let taken_at: Instant = timer.since() + to_take;
+                tokio::select! {
+                    biased;
+                    _ = &mut http => return,
+                    is_in_use = timer.in_use_by(taken_at) => if !is_in_use { return },
+                }
+            }
         }
     }
 }

@@ -4,13 +4,13 @@ use std::{
     future::poll_fn,
     io::{self, IoSlice},
     mem::MaybeUninit,
-    pin::Pin,
+    pin::{Pin, pin},
     rc::Rc,
     task::{Context, Poll, ready},
 };
 
 use bytes::{Buf, Bytes};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
 use super::state::ConnectionState;
 use crate::proxy::transport::Io;
@@ -18,19 +18,18 @@ use crate::proxy::transport::Io;
 pub struct Socket {
     stream: Box<dyn Io>,
     /// Bytes that were read, and are to be read again.
-    unread: Bytes,
-    /// The end of a response, taken from hyper and not yet written.
-    unwritten: Bytes,
-    state: Rc<ConnectionState>,
+    pub unread: Bytes,
+    pub state: Rc<ConnectionState>,
 }
 
 impl Socket {
     pub fn new(stream: Box<dyn Io>, state: Rc<ConnectionState>) -> Self {
-        Self { stream, unread: Bytes::new(), unwritten: Bytes::new(), state }
+        Self { stream, unread: Bytes::new(), state }
     }
 
-    /// Closes with a reset. To an HTTP/1.0 client, a plain close is the end of a whole body.
-    pub fn reset(self) {
+    /// Has it close with a reset. To an HTTP/1.0 client, a plain close is the end of a whole body.
+    /// It also frees what the kernel has not sent.
+    pub fn reset_on_close(&self) {
         if let Some(tcp) = self.stream.tcp() {
             let _ = tcp.set_zero_linger();
         }
@@ -57,40 +56,37 @@ impl Socket {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_unwritten(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while !self.unwritten.is_empty() {
-            let written = Pin::new(&mut self.stream).poll_write(cx, &self.unwritten);
-            self.state.on_write(&written);
-            self.unwritten.advance(ready!(written)?);
-        }
-        Poll::Ready(Ok(()))
+    /// Whether the client has closed, however much of what it sent is still to be read.
+    pub fn has_client_left(&self, cx: &mut Context<'_>) -> bool {
+        let Some(tcp) = self.stream.tcp() else { return false };
+        // The first has the task woken when more comes, and the second tells what has come.
+        tcp.poll_read_ready(cx).is_ready()
+            && matches!(pin!(tcp.ready(Interest::READABLE)).poll(cx), Poll::Ready(Ok(ready)) if ready.is_read_closed())
     }
 }
 
 impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        if self.unread.is_empty() {
-            ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
-        } else {
+        let before = buffer.filled().len();
+        if !self.unread.is_empty() {
             let length = self.unread.len().min(buffer.remaining());
             buffer.put_slice(&self.unread[..length]);
             self.unread.advance(length);
+            if self.unread.is_empty() {
+                self.unread = Bytes::new();
+            }
+        } else if Pin::new(&mut self.stream).poll_read(cx, buffer)?.is_pending() {
+            self.state.on_read_blocked();
+            return Poll::Pending;
         }
-        self.state.on_read();
+        self.state.on_read(buffer.filled().len() - before);
         Poll::Ready(Ok(()))
     }
 }
 
 impl AsyncWrite for Socket {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        ready!(self.poll_unwritten(cx))?;
         let written = Pin::new(&mut self.stream).poll_write(cx, bytes);
-        // If a request offered an upgrade, even one that was declined, hyper ends the connection
-        // without waiting for its last write. So the end of a response is taken off its hands.
-        if written.is_pending() && self.state.is_between_http1_requests() {
-            self.unwritten = Bytes::copy_from_slice(bytes);
-            return Poll::Ready(Ok(bytes.len()));
-        }
         self.state.on_write(&written);
         written
     }
@@ -100,7 +96,6 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        ready!(self.poll_unwritten(cx))?;
         let written = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
         self.state.on_write(&written);
         written
@@ -111,7 +106,6 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        ready!(self.poll_unwritten(cx))?;
         let flushed = Pin::new(&mut self.stream).poll_flush(cx);
         self.state.on_flush(&flushed);
         flushed
@@ -120,5 +114,14 @@ impl AsyncWrite for Socket {
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.as_mut().poll_flush(cx))?;
         Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
+/// A client that was not taking what it was sent must not leave that with the kernel for minutes.
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if self.state.is_write_blocked() {
+            self.reset_on_close();
+        }
     }
 }

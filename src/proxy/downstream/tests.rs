@@ -5,6 +5,7 @@ use std::{
     cell::Cell,
     convert::Infallible,
     io,
+    net::{IpAddr, Ipv4Addr},
     pin::Pin,
     rc::Rc,
     sync::Arc,
@@ -28,14 +29,17 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 
 use super::{
-    Connection, ConnectionLimits, Handler, TrackedBody,
-    accept::{ERROR_PAUSE, accept_from, serve},
+    Connection, ConnectionLimits, Handler, OpenRequest, TrackedBody,
+    accept::{ERROR_PAUSE, accept_from, bounded_client, serve},
     handshake::{Opened, Peer, accept_tls},
     timer::CHECK_EVERY,
 };
 use crate::{
     config::{Config, Origin},
-    proxy::transport::Io,
+    proxy::{
+        capacity::{Capacity, Resource, ThreadCapacity},
+        transport::Io,
+    },
 };
 
 // They differ, so that no test passes on another's timeout.
@@ -49,6 +53,8 @@ const LARGE: usize = 70_000;
 /// Long enough for the timer to find a connection idle, and ending between two of its checks.
 const UNTIL_IDLE: Duration = Duration::from_millis(1_700);
 
+const PROXY: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1));
+
 const GET: &str = "GET / HTTP/1.1\r\nHost: a\r\n\r\n";
 
 impl Io for DuplexStream {
@@ -61,7 +67,10 @@ impl Io for DuplexStream {
 struct App {
     config: Arc<Config>,
     limits: Arc<ConnectionLimits>,
+    capacity: Rc<ThreadCapacity>,
     client_tls: Arc<ClientConfig>,
+    /// Where connections come from.
+    next_peer: Cell<IpAddr>,
     unreadable_heads: Cell<u32>,
     accept_errors: Cell<u32>,
 }
@@ -84,9 +93,10 @@ impl Handler for App {
     async fn handle(
         connection: Rc<Connection<Self>>,
         request: Request<Incoming>,
+        open_request: OpenRequest,
     ) -> Result<Response<TrackedBody<Self::Body>>, Infallible> {
         let (head, body) = request.into_parts();
-        let (body, open_request) = connection.begin_request(&head, body, STALL);
+        let body = connection.request_body(&head, body, STALL);
         let length = body.collect().await.unwrap().to_bytes().len();
         if head.uri.path() == "/slow" {
             sleep(Duration::from_secs(3600)).await;
@@ -106,6 +116,12 @@ impl Handler for App {
     fn connection_limits(&self) -> &Arc<ConnectionLimits> {
         &self.limits
     }
+
+    fn capacity(&self) -> &Rc<ThreadCapacity> {
+        &self.capacity
+    }
+
+    fn on_unexpected_proxy_header(&self, _: IpAddr) {}
 
     fn on_unreadable_head(&self) {
         self.unreadable_heads.update(|count| count + 1);
@@ -129,7 +145,7 @@ impl App {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, pair.cert.pem() + &pair.signing_key.serialize_pem()).unwrap();
         let text = format!(
-            "upstream = 'app:80'\nrule.a.limit = '1/s'\ntls.certificates = [{{ cert = {:?} }}]
+            "upstream = 'app:80'\nrule.a.limit = '1/s'\nclient.trusted_proxies = '{PROXY}'\ntls.certificates = [{{ cert = {:?} }}]
              timeouts = {{ header = '{HEADER:?}', stall = '{STALL:?}', idle = '{IDLE:?}' }}",
             file.path()
         );
@@ -140,12 +156,16 @@ impl App {
             .unwrap()
             .with_root_certificates(roots)
             .with_no_client_auth();
-        let limits = Arc::<ConnectionLimits>::default();
-        limits.set_limit(100);
+        let capacity = Arc::<Capacity>::default();
+        capacity.set_limit(Resource::Connections, 1000);
+        capacity.set_limit(Resource::Descriptors, 2000);
+        capacity.set_limit(Resource::Memory, 100_000_000);
         Rc::new(Self {
             config: Origin::Text(text).load(&[]).unwrap().into(),
-            limits,
+            limits: ConnectionLimits::new(capacity.clone()).into(),
+            capacity: ThreadCapacity::new(capacity),
             client_tls: client_tls.into(),
+            next_peer: Cell::new([192, 0, 2, 1].into()),
             unreadable_heads: Cell::new(0),
             accept_errors: Cell::new(0),
         })
@@ -157,9 +177,10 @@ impl App {
         open: impl AsyncFnOnce(DuplexStream, Peer, &Config) -> Option<Opened> + 'static,
     ) -> (DuplexStream, JoinHandle<()>) {
         let (client, server) = duplex(16 * 1024);
-        let peer = Peer { address: [192, 0, 2, 1].into(), is_secure: false };
-        let counted = self.limits.acquire(None, 0).await.unwrap();
-        (client, spawn_local(serve(self.clone(), async move |config| open(server, peer, config).await, counted)))
+        let peer = Peer { address: self.next_peer.get(), is_secure: false };
+        let network = bounded_client(peer.address, &self.config);
+        let counted = self.limits.acquire(self.capacity.open_account(network), network, usize::MAX).await.unwrap();
+        (client, spawn_local(serve(self.clone(), async move |config| open(server, peer, config).await, false, counted)))
     }
 
     async fn connect(self: &Rc<Self>, is_http2: bool) -> Pipe {
@@ -342,7 +363,7 @@ fn a_stream_that_opens_no_window_is_reset_and_its_connection_goes_on() {
 #[test]
 fn at_the_bound_the_longest_idle_connection_makes_room() {
     run(async |app| {
-        app.limits.set_limit(2);
+        app.capacity.shared.set_limit(Resource::Connections, 2);
         let mut newer = app.http1().await;
         let mut oldest = app.http1().await;
         for pipe in [&mut oldest, &mut newer] {
@@ -358,7 +379,8 @@ fn at_the_bound_the_longest_idle_connection_makes_room() {
 #[test]
 fn at_the_bound_with_none_idle_a_new_connection_waits_without_spinning() {
     run(async |app| {
-        app.limits.set_limit(1);
+        app.capacity.shared.set_limit(Resource::Connections, 1);
+        app.next_peer.set(PROXY);
         let mut busy = app.http1().await;
         busy.write(&GET.replace("/ ", "/slow ")).await;
         let mut polls = 0;
@@ -421,7 +443,6 @@ fn an_http2_client_that_is_told_to_go_has_the_stall_timeout_to_take_what_is_buff
     run(async |app| {
         let (sender, served) = app.http2().await;
         let _unread = get_over_http2(&sender, "/large").await;
-        sleep(UNTIL_IDLE).await;
         app.limits.drain();
         takes(STALL, served).await.unwrap();
     });

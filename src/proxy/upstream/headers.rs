@@ -1,16 +1,17 @@
 //! The changes that HTTP requires of a gateway, in both directions.
 
-use std::net::IpAddr;
+use std::{cell::Cell, collections::HashSet, net::IpAddr};
 
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version,
-    header::{self, CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING, UPGRADE},
+    header::{self, CONNECTION, CONTENT_LENGTH, TRAILER, TRANSFER_ENCODING, UPGRADE},
 };
 use http_body::Body;
 use smallvec::SmallVec;
 
+use super::location::{rewrite_location, rewrite_refresh};
 use crate::{
-    config::{Policy, Route},
+    config::{Policy, Route, Upstream},
     proxy::{error::ProxyError, request_body::RequestBody},
     request::{Input, X_FORWARDED_FOR, X_FORWARDED_PROTO, is_usual_header, same_header},
 };
@@ -40,15 +41,13 @@ pub struct HeaderPolicy {
 impl HeaderPolicy {
     pub fn new(policy: &Policy) -> Self {
         let ip_header = policy.client.ip_header.clone();
-        let mut guarded = vec![ip_header.clone()];
+        let mut guarded = HashSet::from([ip_header.clone()]);
         for input in policy.key_inputs() {
-            if let Input::Header(name) = input
-                && !guarded.contains(&name)
-            {
-                guarded.push(name);
+            if let Input::Header(name) = input {
+                guarded.insert(name);
             }
         }
-        Self { ip_header, guarded }
+        Self { ip_header, guarded: guarded.into_iter().collect() }
     }
 
     /// Whether PHP would read this header as another one, which we set or key on.
@@ -78,12 +77,17 @@ pub fn prepare_request(
 
     let sets_forwarding = route.upstream.forwarded_headers;
     let keeps_forwarding = sets_forwarding && hop.is_trusted;
+    let has_trailers = Cell::new(false);
     remove_hop_by_hop(headers, |name| {
+        has_trailers.update(|has| has || name == "trailer");
         // We answer the expectation ourselves, as the body is first read.
         name == "expect"
             || (!keeps_forwarding && (is_forwarding(name, str::eq) || policy.ip_header == name))
             || policy.is_disguised(name)
     });
+    if has_trailers.get() {
+        remove_guarded_trailers(headers, policy);
+    }
 
     if is_websocket {
         offer_websocket(headers);
@@ -99,34 +103,95 @@ pub fn prepare_request(
     is_websocket
 }
 
-/// Makes the app's answer the one that the client gets.
-pub fn prepare_response<B>(response: &mut Response<B>, websocket: bool) -> Result<(), ProxyError> {
+/// Hyper sends only the trailers that `Trailer` names. Penstock has read none of them, so none may
+/// say where the request is from or carry a key, whoever the peer is.
+fn remove_guarded_trailers(headers: &mut HeaderMap, policy: &HeaderPolicy) {
+    let is_allowed = |name: &HeaderName| {
+        let name = name.as_str();
+        !is_hop_by_hop(name)
+            && !is_forwarding(name, same_header)
+            && !policy.guarded.iter().any(|guarded| same_header(name, guarded.as_str()))
+    };
+    let is_allowed = |name: &&[u8]| HeaderName::from_bytes(name).is_ok_and(|name| is_allowed(&name));
+    let allowed = tokens(headers, &TRAILER).filter(is_allowed).collect::<Vec<_>>().join(&b", "[..]);
+    match HeaderValue::try_from(allowed) {
+        Ok(allowed) if !allowed.is_empty() => headers.insert(TRAILER, allowed),
+        _ => headers.remove(TRAILER),
+    };
+}
+
+/// Makes the app's answer the one that the client gets. `host` is the client's `Host`.
+pub fn prepare_response<B>(
+    response: &mut Response<B>,
+    websocket: bool,
+    upstream: &Upstream,
+    host: Option<&HeaderValue>,
+) -> Result<(), ProxyError> {
     *response.version_mut() = Version::HTTP_11;
-    let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+    let status = response.status();
+    let switches = status == StatusCode::SWITCHING_PROTOCOLS;
     let headers = response.headers_mut();
     if switches && !(websocket && names_websocket(headers)) {
         return Err(ProxyError::BadResponse("it switched to a protocol that was not asked for".into()));
     }
-    let mut chunked = false;
-    for coding in tokens(headers, &TRANSFER_ENCODING) {
-        if !coding.eq_ignore_ascii_case(b"chunked") {
-            return Err(ProxyError::BadResponse("it uses a transfer coding other than chunked".into()));
+
+    let mut length: Option<&HeaderValue> = None;
+    let mut has_several_lengths = false;
+    let mut is_chunked = false;
+    for (name, value) in headers.iter_mut() {
+        match name.as_str() {
+            "content-length" => {
+                has_several_lengths |= length.is_some() || value.as_bytes().contains(&b',');
+                length = Some(value);
+            }
+            "transfer-encoding" => {
+                if !split_tokens(value).all(|coding| coding.eq_ignore_ascii_case(b"chunked")) {
+                    return Err(ProxyError::BadResponse("it uses a transfer coding other than chunked".into()));
+                }
+                is_chunked = true;
+            }
+            "location" => replace_with(value, |value| rewrite_location(value, upstream, host)),
+            "refresh" => replace_with(value, |value| rewrite_refresh(value, upstream, host)),
+            _ => {}
         }
-        chunked = true;
     }
-    remove_hop_by_hop(headers, |name| chunked && name == "content-length");
+    // Hyper has seen that they agree, if there is a body. HTTP/2 allows only one.
+    if has_several_lengths {
+        let length = length.and_then(|length| split_tokens(length).next()).map(HeaderValue::from_bytes);
+        if let Some(Ok(length)) = length {
+            headers.insert(CONTENT_LENGTH, length);
+        }
+    }
+
+    // A 426 must say what to upgrade to (RFC 9110, 15.5.22).
+    let required: Vec<HeaderValue> = match status {
+        StatusCode::UPGRADE_REQUIRED => headers.get_all(UPGRADE).iter().cloned().collect(),
+        _ => Vec::new(),
+    };
+    let has_no_length = is_chunked || status == StatusCode::NO_CONTENT;
+    remove_hop_by_hop(headers, |name| has_no_length && name == "content-length");
     if switches {
         offer_websocket(headers);
+    }
+    for protocols in required {
+        headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+        headers.append(UPGRADE, protocols);
     }
     Ok(())
 }
 
+fn replace_with(value: &mut HeaderValue, rewrite: impl FnOnce(&HeaderValue) -> Option<HeaderValue>) {
+    if let Some(rewritten) = rewrite(value) {
+        *value = rewritten;
+    }
+}
+
+fn split_tokens(line: &HeaderValue) -> impl Iterator<Item = &[u8]> {
+    line.as_bytes().split(|&byte| byte == b',').map(<[u8]>::trim_ascii)
+}
+
 fn tokens<'a>(headers: &'a HeaderMap, name: &'a HeaderName) -> impl Iterator<Item = &'a [u8]> {
-    headers
-        .get_all(name)
-        .into_iter()
-        .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
-        .map(<[u8]>::trim_ascii)
+    headers.get_all(name).into_iter().flat_map(split_tokens)
 }
 
 /// WebSocket is the only upgrade passed on: an h2c tunnel would carry uncounted requests.

@@ -14,8 +14,8 @@ use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 use tokio::{task::spawn_local, time::sleep};
 
-use super::pool::{Pool, UpstreamConnection};
-use crate::{algorithm::Timestamp, proxy::request_body::BodyProgress};
+use super::{connection::UpstreamConnection, pool::Pool};
+use crate::{algorithm::Timestamp, proxy::transport::Upgraded};
 
 /// Where a client's connection keeps an upstream connection that its client has logged in, as NTLM
 /// does. It takes no allocation until there is one.
@@ -34,8 +34,7 @@ pub struct Lease {
     pool: Rc<Pool>,
     /// Present if the connection has an owner, and so must not go back to the pool.
     affinity: Option<Rc<Cell<Option<LoggedIn>>>>,
-    /// Alive while the request's body is still being sent.
-    request_body: Weak<BodyProgress>,
+    is_reusable: bool,
 }
 
 /// An app's response body. Its connection is kept for another request if it is read to the end.
@@ -60,14 +59,9 @@ impl Affinity {
 }
 
 impl Lease {
-    pub(super) fn new(
-        connection: UpstreamConnection,
-        pool: Rc<Pool>,
-        affinity: &Affinity,
-        request_body: Option<&Rc<BodyProgress>>,
-    ) -> Self {
+    pub(super) fn new(connection: UpstreamConnection, pool: Rc<Pool>, affinity: &Affinity, is_reusable: bool) -> Self {
         let affinity = connection.owner.is_some().then(|| affinity.0.get_or_init(Rc::default).clone());
-        Self { connection, pool, affinity, request_body: request_body.map(Rc::downgrade).unwrap_or_default() }
+        Self { connection, pool, affinity, is_reusable }
     }
 
     /// Ties the lease to the body of the response whose head came at `head_at`.
@@ -75,9 +69,17 @@ impl Lease {
         LeasedBody { body, lease: Some(self), head_at }
     }
 
+    /// The app's side of a WebSocket, after its 101.
+    pub async fn upgrade(self) -> Option<Upgraded> {
+        self.connection.upgrade().await
+    }
+
     fn end(self, idle_since: Timestamp) {
-        if self.request_body.strong_count() > 0 {
-            spawn_local(finish_sending(self.connection, self.request_body, self.pool.upstream.timeouts.stall));
+        self.connection.resume();
+        if self.connection.socket.request_body().is_some() {
+            spawn_local(finish_sending(self.connection, self.pool.upstream.timeouts.stall));
+        } else if !self.is_reusable {
+            drop(self.connection);
         } else if let Some(affinity) = self.affinity {
             affinity.set(Some(LoggedIn { connection: self.connection, pool: Rc::downgrade(&self.pool) }));
         } else {
@@ -87,9 +89,13 @@ impl Lease {
 }
 
 /// Keeps a connection whose app answered early, for as long as the app goes on reading the request.
-async fn finish_sending(_connection: UpstreamConnection, request_body: Weak<BodyProgress>, stall_timeout: Duration) {
+async fn finish_sending(connection: UpstreamConnection, stall_timeout: Duration) {
     const CHECK_EVERY: Duration = Duration::from_millis(250);
-    while request_body.upgrade().is_some_and(|progress| progress.waiting_for_app_since().elapsed() < stall_timeout) {
+    while connection
+        .socket
+        .request_body()
+        .is_some_and(|progress| progress.waiting_for_app_since().elapsed() < stall_timeout)
+    {
         sleep(CHECK_EVERY).await;
     }
     // For what hyper has taken and not yet written.
@@ -109,9 +115,18 @@ impl Body for LeasedBody {
     type Error = hyper::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
+        if let Some(lease) = &self.lease {
+            lease.connection.resume();
+        }
         let next = Pin::new(&mut self.body).poll_frame(cx);
-        if let Poll::Ready(None) = next {
-            self.end_lease();
+        match (&next, &self.lease) {
+            (Poll::Ready(None), _) => self.end_lease(),
+            (Poll::Ready(Some(Ok(frame))), Some(lease)) if !self.body.is_end_stream() => {
+                if let Some(part) = frame.data_ref() {
+                    lease.connection.pause(part);
+                }
+            }
+            _ => {}
         }
         next
     }

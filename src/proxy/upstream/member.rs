@@ -6,11 +6,11 @@ use crossbeam_utils::atomic::AtomicCell;
 use rustls::ClientConfig;
 use tokio::{
     net::{TcpStream, UnixStream, lookup_host},
-    sync::Mutex,
-    time::{Instant, timeout},
+    time::timeout,
 };
 use tokio_rustls::TlsConnector;
 
+use super::resolver::Resolver;
 use crate::{
     algorithm::{Span, Timestamp},
     config::{Endpoint, Member},
@@ -20,20 +20,11 @@ use crate::{
 /// How long a member that could not be reached is passed over.
 const PASSED_OVER: Span = Span::from_secs(5);
 
-/// How long a name's addresses are used before it is resolved again. A failure ends that at once.
-const RESOLVED_FOR: Duration = Duration::from_secs(5);
-
 #[derive(Default)]
 pub struct MemberState {
     /// Every request reads it, and only connecting writes it.
     down_until: AtomicCell<Option<Timestamp>>,
-    /// Held while resolving, so that one look-up serves all who wait.
-    resolved: Mutex<Option<Resolved>>,
-}
-
-struct Resolved {
-    at: Instant,
-    addresses: Vec<SocketAddr>,
+    resolver: Resolver,
 }
 
 impl MemberState {
@@ -47,9 +38,7 @@ impl MemberState {
 
     pub fn on_unreachable(&self, now: Timestamp) {
         self.down_until.store(Some(now + PASSED_OVER));
-        if let Ok(mut resolved) = self.resolved.try_lock() {
-            *resolved = None;
-        }
+        self.resolver.expire();
     }
 
     /// Opens a connection, TLS included, within `limit`.
@@ -76,20 +65,12 @@ impl MemberState {
     }
 
     async fn resolve(&self, host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
-        let mut resolved = self.resolved.lock().await;
-        if let Some(recent) = &*resolved
-            && recent.at.elapsed() < RESOLVED_FOR
-        {
-            return Ok(recent.addresses.clone());
-        }
-        // Tokio resolves on its blocking threads. If that fails, the addresses that worked are kept.
-        let addresses: Vec<_> = match (lookup_host((host, port)).await, &*resolved) {
-            (Ok(found), _) => found.collect(),
-            (Err(_), Some(earlier)) => earlier.addresses.clone(),
-            (Err(error), None) => return Err(error),
+        let look_up = || {
+            let name = (host.to_owned(), port);
+            // Tokio resolves on its blocking threads.
+            async move { Ok(lookup_host(name).await?.collect()) }
         };
-        *resolved = Some(Resolved { at: Instant::now(), addresses: addresses.clone() });
-        Ok(addresses)
+        self.resolver.addresses(look_up).await
     }
 }
 

@@ -3,21 +3,14 @@
 use std::{
     cell::{Cell, RefCell},
     io,
-    net::IpAddr,
+    rc::Rc,
     sync::Arc,
 };
 
-use hyper::client::conn::http1::{Builder, SendRequest};
-use hyper_util::rt::TokioIo;
-use tokio::task::{AbortHandle, spawn_local};
-
-use super::active::ActiveUpstream;
+use super::{active::ActiveUpstream, connection::UpstreamConnection, socket::SocketState};
 use crate::{
     algorithm::{SECOND, Span, Timestamp},
-    proxy::{
-        request_body::RequestBody,
-        transport::{Io, MAX_BUFFER, MAX_FIELDS},
-    },
+    proxy::{capacity::Account, error::ProxyError},
 };
 
 /// The most idle connections that a thread keeps to one member.
@@ -38,30 +31,14 @@ pub struct Pool {
     idle: RefCell<Vec<Vec<UpstreamConnection>>>,
     /// The member that the latest request went to.
     current_member: Cell<usize>,
-}
-
-/// A connection to a member. Dropping it closes it.
-pub struct UpstreamConnection {
-    pub sender: SendRequest<RequestBody>,
-    pub member: usize,
-    /// The client that has logged this connection in. It serves nobody else.
-    pub owner: Option<IpAddr>,
-    opened: Timestamp,
-    idle_since: Timestamp,
-    driver: AbortHandle,
-}
-
-/// Left alone, hyper would wait for ever to write to an app that has stopped reading.
-impl Drop for UpstreamConnection {
-    fn drop(&mut self) {
-        self.driver.abort();
-    }
+    /// Holds the connections while they are idle.
+    account: Rc<Account>,
 }
 
 impl Pool {
-    pub fn new(upstream: Arc<ActiveUpstream>) -> Self {
+    pub fn new(upstream: Arc<ActiveUpstream>, account: Rc<Account>) -> Self {
         let idle = (0..upstream.member_count()).map(|_| Vec::new()).collect();
-        Self { upstream, idle: RefCell::new(idle), current_member: Cell::new(0) }
+        Self { upstream, idle: RefCell::new(idle), current_member: Cell::new(0), account }
     }
 
     /// Moves on to the next member that is up, and gives an idle connection to it if there is one.
@@ -80,27 +57,23 @@ impl Pool {
     }
 
     /// Connects to the current member or, failing that, to the others. Those that are up come first.
-    pub(super) async fn connect(&self) -> io::Result<UpstreamConnection> {
+    pub(super) async fn connect(&self, account: &Rc<Account>) -> Result<UpstreamConnection, ProxyError> {
+        let descriptor = account.room_for_app_connection().await?;
+        let socket = SocketState::new(account, descriptor, self.upstream.settings().tls.is_some());
         let now = self.upstream.clock.now();
         let mut order: Vec<usize> = self.members_from(self.current_member.get()).collect();
         order.sort_by_key(|&member| !self.upstream.is_up(member, now));
         let mut failure = io::ErrorKind::NotFound.into();
         for member in order {
             match self.upstream.connect(member).await {
-                Ok(stream) => return self.start_http(stream, member).await.map_err(io::Error::other),
+                Ok(stream) => {
+                    let started = UpstreamConnection::start(stream, socket, member, self.upstream.clock.now()).await;
+                    return started.map_err(|error| ProxyError::Unreachable(io::Error::other(error)));
+                }
                 Err(error) => failure = error,
             }
         }
-        Err(failure)
-    }
-
-    async fn start_http(&self, stream: Box<dyn Io>, member: usize) -> hyper::Result<UpstreamConnection> {
-        let mut builder = Builder::new();
-        builder.title_case_headers(true).writev(false).max_headers(MAX_FIELDS).max_buf_size(MAX_BUFFER);
-        let (sender, driver) = builder.handshake(TokioIo::new(stream)).await?;
-        let driver = spawn_local(driver.with_upgrades()).abort_handle();
-        let now = self.upstream.clock.now();
-        Ok(UpstreamConnection { sender, member, owner: None, opened: now, idle_since: now, driver })
+        Err(ProxyError::Unreachable(failure))
     }
 
     /// Every member once, going round from `first`.
@@ -114,8 +87,13 @@ impl Pool {
         let idle = &mut self.idle.borrow_mut()[connection.member];
         if idle.len() < MAX_IDLE && idle_since < connection.opened + MAX_AGE {
             connection.idle_since = idle_since;
+            connection.socket.move_to(&self.account);
             idle.push(connection);
         }
+    }
+
+    pub fn close_all_idle(&self) {
+        self.idle.borrow_mut().iter_mut().for_each(Vec::clear);
     }
 
     /// Closes the connections that have long been idle, and forgets those that the app has closed.

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, rc::Rc, time::Duration};
 
-use http::{Request, Response, Uri, header};
+use http::{Request, Response, StatusCode, Uri, header};
 use http_body::Body;
 use hyper::body::Incoming;
 use tokio::time::{Instant, sleep_until};
@@ -16,6 +16,7 @@ use crate::{
     algorithm::Timestamp,
     config::{HostHeader, Route},
     proxy::{
+        capacity::Account,
         error::ProxyError,
         request_body::{BodyProgress, RequestBody},
     },
@@ -27,12 +28,24 @@ pub struct SendError {
     pub may_have_arrived: bool,
 }
 
+/// The most of a response that is read at once, and so the most that a stalled download holds. TLS
+/// has a buffer of its own besides.
+const LARGEST_READ: usize = 48 * 1024;
+const LARGEST_READ_FOR_TLS: usize = 32 * 1024 - 1;
+
+/// The client's connection, as far as sending its request depends on it.
+pub struct Sender<'a> {
+    pub client: IpAddr,
+    pub is_secure: bool,
+    pub affinity: &'a Affinity,
+    pub account: &'a Rc<Account>,
+}
+
 /// Tries again on a new connection if an idle one turns out to be closed, where that is safe.
 pub async fn send(
     pool: &Rc<Pool>,
     mut request: Request<RequestBody>,
-    affinity: &Affinity,
-    client: IpAddr,
+    Sender { client, is_secure, affinity, account }: Sender<'_>,
     now: Timestamp,
 ) -> Result<(Response<Incoming>, Lease), SendError> {
     let route = &pool.upstream.route;
@@ -44,10 +57,13 @@ pub async fn send(
     let error = loop {
         let is_reused = idle.is_some();
         let mut connection = match idle.take() {
-            Some(connection) => connection,
-            None => match Box::pin(pool.connect()).await {
+            Some(connection) => {
+                connection.socket.move_to(account);
+                connection
+            }
+            None => match Box::pin(pool.connect(account)).await {
                 Ok(connection) => connection,
-                Err(error) => break ProxyError::Unreachable(error),
+                Err(error) => break error,
             },
         };
         if logs_in_connection(request.headers()) {
@@ -57,10 +73,14 @@ pub async fn send(
             break error;
         }
         let copy = (is_reused && is_repeatable).then(|| copy_head(&request));
+        connection.socket.on_request(progress.as_ref(), if is_secure { LARGEST_READ_FOR_TLS } else { LARGEST_READ });
         let mut failure = tokio::select! {
             biased;
             result = connection.sender.try_send_request(request) => match result {
-                Ok(response) => return Ok((response, Lease::new(connection, pool.clone(), affinity, progress.as_ref()))),
+                Ok(response) => {
+                    let lease = Lease::new(connection, pool.clone(), affinity, !may_have_stray_body(&response));
+                    return Ok((response, lease));
+                }
                 Err(failure) => failure,
             },
             () = response_timeout(route.upstream.response_timeout.into(), progress.as_deref()) => {
@@ -71,7 +91,7 @@ pub async fn send(
         may_have_arrived |= unwritten.is_none();
         let cause = failure.into_error();
         match unwritten.or(copy) {
-            Some(again) if is_reused && !cause.is_parse() => request = again,
+            Some(again) if is_reused && !cause.is_parse() && !connection.socket.has_bad_framing() => request = again,
             _ => {
                 let clients_error = progress.and_then(|progress| progress.take_error());
                 break clients_error.unwrap_or(ProxyError::BadResponse(cause.into()));
@@ -79,6 +99,14 @@ pub async fn send(
         }
     };
     Err(SendError { error, may_have_arrived })
+}
+
+/// A 204 has no body, but some apps state one and send it. It would be read as the next response's start.
+fn may_have_stray_body(response: &Response<Incoming>) -> bool {
+    let headers = response.headers();
+    response.status() == StatusCode::NO_CONTENT
+        && (headers.get(header::CONTENT_LENGTH).is_some_and(|length| length != "0")
+            || headers.contains_key(header::TRANSFER_ENCODING))
 }
 
 /// Sets the target and `Host` for one member of the route's upstream.

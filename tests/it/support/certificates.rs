@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::BufReader,
+    io::{self, BufReader},
     net::{SocketAddr, TcpStream},
     path::PathBuf,
     sync::Arc,
@@ -14,6 +14,7 @@ use rustls::{
     pki_types::PrivateKeyDer,
 };
 use tempfile::TempDir;
+use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::{Wire, connect};
 
@@ -81,13 +82,20 @@ impl Certificate {
         Wire(BufReader::new(StreamOwned::new(session, connect(address).0.into_inner())))
     }
 
+    /// Begins TLS with `localhost`.
+    pub async fn secure(
+        &self,
+        stream: tokio::net::TcpStream,
+        protocol: &str,
+    ) -> io::Result<TlsStream<tokio::net::TcpStream>> {
+        TlsConnector::from(self.client(protocol)).connect("localhost".try_into().unwrap(), stream).await
+    }
+
     /// An HTTP/2 connection to `localhost`.
     pub async fn http2(&self, address: SocketAddr) -> h2::client::SendRequest<Bytes> {
         let stream = tokio::net::TcpStream::connect(address).await.unwrap();
         stream.set_nodelay(true).unwrap();
-        let stream =
-            tokio_rustls::TlsConnector::from(self.client("h2")).connect("localhost".try_into().unwrap(), stream).await;
-        let (sender, connection) = h2::client::handshake(stream.unwrap()).await.unwrap();
+        let (sender, connection) = h2::client::handshake(self.secure(stream, "h2").await.unwrap()).await.unwrap();
         tokio::spawn(connection);
         sender
     }

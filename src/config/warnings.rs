@@ -1,0 +1,97 @@
+//! Ways round the rules that are valid, and that their author may not have seen.
+
+use std::collections::HashMap;
+
+use super::{Budget, Charging, Policy, Rule};
+use crate::request::{HostPattern, KeyPart, Matcher, PathPattern};
+
+pub fn warnings(Policy { rules, client, .. }: &Policy) -> Vec<String> {
+    let guards = Guards::among(rules);
+    let mut warnings = Vec::new();
+    for rule in rules {
+        let risk = if rule.key.0.iter().any(KeyPart::is_value) {
+            "a client can invent values for its key, and each gets a fresh budget"
+        } else if !rule.key.tells_clients_apart() {
+            "one client can use up a budget that all share"
+        } else {
+            continue;
+        };
+        if !guards.cover(rule) {
+            warnings.push(format!("rule {}: {risk}. Add a rule with key = \"ip\" for the same requests.", rule.name));
+        }
+    }
+    if [[1, 0, 0, 0], [223, 0, 0, 0]].into_iter().all(|address| client.trusted_proxies.contains(address.into())) {
+        warnings.push("`trusted_proxies` covers the whole internet, so any client can name its own address.".into());
+    }
+    warnings
+}
+
+/// The rules that bound each address. They are indexed, so that a rule is not compared with them all.
+struct Guards<'a>(HashMap<Scope<'a>, Vec<&'a Rule>>);
+
+/// The first host, route and path prefix that a matcher names. The default is for every request.
+#[derive(Default, PartialEq, Eq, Hash)]
+struct Scope<'a> {
+    host: Option<&'a HostPattern>,
+    route: Option<&'a String>,
+    path: &'a str,
+}
+
+impl<'a> Scope<'a> {
+    fn of(matcher: &'a Matcher) -> Self {
+        let path = matcher.paths.first().map_or("", PathPattern::prefix);
+        Self { host: matcher.hosts.first(), route: matcher.routes.first(), path }
+    }
+}
+
+impl<'a> Guards<'a> {
+    fn among(rules: &'a [Rule]) -> Self {
+        let mut index = HashMap::<_, Vec<_>>::new();
+        for guard in rules.iter().filter(|rule| is_guard(rule)) {
+            if guard.matches.is_empty() {
+                index.entry(Scope::default()).or_default().push(guard);
+            }
+            for matcher in &guard.matches {
+                index.entry(Scope::of(matcher)).or_default().push(guard);
+                for path in matcher.paths.iter().skip(1) {
+                    index.entry(Scope { path: path.prefix(), ..Scope::of(matcher) }).or_default().push(guard);
+                }
+            }
+        }
+        Self(index)
+    }
+
+    /// Whether one of them plainly applies wherever `rule` does.
+    fn cover(&self, rule: &'a Rule) -> bool {
+        let own = rule.matches.first().map(Scope::of).unwrap_or_default();
+        let path = own.path;
+        let prefixes = (0..=path.len()).filter_map(|end| path.get(..end));
+        let scopes = prefixes.map(|path| Scope { path, ..Scope::default() }).chain([own]);
+        scopes.filter_map(|scope| self.0.get(&scope)).flatten().any(|guard| covers(guard, rule))
+    }
+}
+
+fn is_guard(rule: &Rule) -> bool {
+    rule.key.0.iter().all(KeyPart::is_address) && rule.budget().is_some_and(counts_guesses) && !rule.dry_run
+}
+
+/// A rule that counts only some answers stops invented keys if the app's refusal is among them.
+fn counts_guesses(budget: &Budget) -> bool {
+    match &budget.charging {
+        Charging::OnAnswer { statuses, .. } => {
+            statuses.is_empty() || statuses.iter().any(|range| range.contains(&401) || range.contains(&403))
+        }
+        Charging::OnArrival | Charging::AppTime => true,
+    }
+}
+
+fn covers(guard: &Rule, rule: &Rule) -> bool {
+    let within = |inner: &Matcher, outer: &Matcher| {
+        let beneath = |path: &_| outer.paths.iter().any(|above| above.matches(&ToString::to_string(path), true));
+        let only_paths = *outer == Matcher { paths: outer.paths.clone(), ..Matcher::default() };
+        inner == outer || (only_paths && !inner.paths.is_empty() && inner.paths.iter().all(beneath))
+    };
+    let all_within = rule.matches.iter().all(|inner| guard.matches.iter().any(|outer| within(inner, outer)));
+    let excepts_no_more = guard.excepts.iter().all(|except| rule.excepts.contains(except));
+    excepts_no_more && (guard.matches.is_empty() || (!rule.matches.is_empty() && all_within))
+}

@@ -1,0 +1,108 @@
+//! One connection to an app, and the task that drives it.
+
+use std::{
+    cell::Cell,
+    future::poll_fn,
+    net::IpAddr,
+    rc::Rc,
+    task::{Poll, Waker},
+};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use hyper::client::conn::http1::{Builder, Connection, SendRequest};
+use hyper_util::rt::TokioIo;
+use tokio::task::{JoinHandle, spawn_local};
+
+use super::socket::{AppSocket, SocketState};
+use crate::{
+    algorithm::Timestamp,
+    proxy::{
+        request_body::RequestBody,
+        transport::{Io, MAX_BUFFER, MAX_FIELDS, Upgraded},
+    },
+};
+
+/// A connection to a member. Dropping it closes it.
+pub struct UpstreamConnection {
+    pub sender: SendRequest<RequestBody>,
+    pub socket: Rc<SocketState>,
+    pub member: usize,
+    /// The client that has logged this connection in. It serves nobody else.
+    pub owner: Option<IpAddr>,
+    pub opened: Timestamp,
+    pub idle_since: Timestamp,
+    pause: Rc<Pause>,
+    driver: JoinHandle<Option<Upgraded>>,
+}
+
+/// Keeps hyper from reading the next part of a response while the client has not taken the last. A
+/// download then has one buffer, and not two.
+#[derive(Default)]
+struct Pause {
+    is_paused: Cell<bool>,
+    driver: Cell<Option<Waker>>,
+    /// The last part, until hyper has read the next. Hyper then cannot reuse that buffer, and makes
+    /// one of just the size that it needs. One that it grows in place ends up twice as large.
+    last_part: Cell<Bytes>,
+}
+
+impl UpstreamConnection {
+    pub async fn start(
+        stream: Box<dyn Io>,
+        socket: Rc<SocketState>,
+        member: usize,
+        now: Timestamp,
+    ) -> hyper::Result<Self> {
+        let mut builder = Builder::new();
+        builder.title_case_headers(true).writev(false).max_headers(MAX_FIELDS).max_buf_size(MAX_BUFFER);
+        builder.allow_spaces_after_header_name_in_responses(true).allow_obsolete_multiline_headers_in_responses(true);
+        builder.ignore_invalid_headers_in_responses(true);
+        let (sender, connection) = builder.handshake(TokioIo::new(AppSocket::new(stream, socket.clone()))).await?;
+        let pause = Rc::<Pause>::default();
+        let driver = spawn_local(drive(connection, pause.clone()));
+        Ok(Self { sender, socket, member, owner: None, opened: now, idle_since: now, pause, driver })
+    }
+
+    /// Stops reading, since `part` is on its way to the client.
+    pub fn pause(&self, part: &Bytes) {
+        // An app that answers as it reads would wait for the rest of the request meanwhile.
+        if self.socket.request_body().is_none() {
+            self.pause.is_paused.set(true);
+            self.pause.last_part.set(part.clone());
+        }
+    }
+
+    pub fn resume(&self) {
+        self.pause.is_paused.set(false);
+        if let Some(driver) = self.pause.driver.take() {
+            driver.wake();
+        }
+    }
+
+    /// The stream, after a 101.
+    pub async fn upgrade(mut self) -> Option<Upgraded> {
+        (&mut self.driver).await.ok()?
+    }
+}
+
+/// Left alone, hyper would wait for ever to write to an app that has stopped reading.
+impl Drop for UpstreamConnection {
+    fn drop(&mut self) {
+        self.driver.abort();
+    }
+}
+
+async fn drive(mut connection: Connection<TokioIo<AppSocket>, RequestBody>, pause: Rc<Pause>) -> Option<Upgraded> {
+    let result = poll_fn(|cx| {
+        if pause.is_paused.get() {
+            pause.driver.set(Some(cx.waker().clone()));
+            return Poll::Pending;
+        }
+        let _last_part = pause.last_part.take();
+        connection.poll_unpin(cx)
+    });
+    result.await.ok()?;
+    let parts = connection.into_parts();
+    parts.io.into_inner().into_upgraded(&parts.read_buf)
+}
