@@ -64,7 +64,10 @@ pub fn http2(lab: &Lab) {
 }
 
 pub fn large(lab: &Lab) {
-    compare_cpu(&three(lab), |subject| wrk(subject, "/large", "-c8"));
+    let subjects = three(lab);
+    compare_cpu(&subjects, |subject| wrk(subject, "/large", "-c8"));
+    println!("  over TLS:");
+    compare_cpu(&subjects, |subject| wrk_report(&format!("https://{}/large", local(subject.tls_port)), "-c8", false).0);
 }
 
 pub fn upload(lab: &Lab) {
@@ -85,7 +88,9 @@ pub fn paths(lab: &Lab) {
     let subject = lab.penstock_with("Penstock", BINARY, &recipe);
     let cost = |path: &str| {
         let url = format!("http://{}/", local(subject.port));
-        let options = format!("-c8 -s {}", lab.file(&format!("wrk.path = [[{path}]]"), "lua"));
+        // wrk checks only its first request, and would not send bytes that are not ASCII.
+        let script = format!("local path = '/'\nfunction request() local r = wrk.format(nil, path) path = [[{path}]] return r end");
+        let options = format!("-c8 -s {}", lab.file(&script, "lua"));
         let before = subject.process.cpu_time();
         let requests = wrk_report(&url, &options, true).0;
         (subject.process.cpu_time() - before) as f64 / 1000.0 / requests as f64
@@ -98,6 +103,7 @@ pub fn paths(lab: &Lab) {
         ("the same, as an asset", filled("", "/a", &format!("{TAIL}.woff2"))),
         ("the same, in one segment", filled(&format!("{TAIL}/"), "a", ".woff2")),
         ("a query of many names", filled("/wp-login.php?", "a&", "")),
+        ("a query of escaped names", filled("/wp-login.php?", "a+b+c+d&", "")),
         ("odd throughout", filled("", "/a;b//./%2f", "")),
         ("dots", filled("", "/.", TAIL)),
         ("nearly dots", filled(TAIL, "/.a", "")),

@@ -59,7 +59,7 @@ pub fn set_tcp_options(socket: SockRef<'_>) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     // Otherwise a steady, slow reader frees too little of a large buffer to wake us, and looks stalled.
     #[cfg(target_os = "linux")]
-    socket.set_tcp_notsent_lowat(128 * 1024)?;
+    socket.set_tcp_notsent_lowat(64 * 1024)?;
     socket.set_tcp_keepalive(
         &TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10)).with_retries(4),
     )

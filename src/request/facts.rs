@@ -37,9 +37,12 @@ impl<'a> Facts<'a> {
 
     /// The decoded values of the query parameter `name`.
     pub(super) fn query<'n>(&self, name: &'n str) -> impl Iterator<Item = Cow<'a, str>> + use<'a, 'n> {
-        form_urlencoded::parse(self.uri.query().unwrap_or_default().as_bytes())
-            .filter(move |(found, _)| same_parameter(found, name))
-            .map(|(_, value)| value)
+        // A pair that is shorter than the name need not be decoded.
+        let pairs = self.uri.query().unwrap_or_default().split('&').filter(|pair| pair.len() >= name.len());
+        pairs.filter_map(move |pair| {
+            let (found, value) = form_urlencoded::parse(pair.as_bytes()).next()?;
+            same_parameter(&found, name).then_some(value)
+        })
     }
 
     /// Whether this is a browser's CORS preflight, which carries no credentials and no body.

@@ -14,10 +14,13 @@ const MAX_BYTES: usize = 256 * 1024;
 
 /// The most marks that the steps may meet in all readings of a path. Searching and copying are quick,
 /// so it is marks that take the time. With [`MAX_BYTES`] it bounds the work that a request can cause.
-const MAX_MARKS: usize = 8192;
+const MAX_MARKS: usize = 6000;
 
 /// What making a reading, and later matching it, counts as among those marks.
 const MARKS_FOR_A_READING: usize = 32;
+
+/// The same for a capital sigma, whose lower case is found by looking at the letters around it.
+const MARKS_FOR_A_SIGMA: usize = 16;
 
 /// Something that apps do to a path, or skip.
 struct Step {
@@ -66,9 +69,13 @@ impl<'a> Readings<'a> {
         if is_plain(path) {
             return Ok(Self::unread(path));
         }
-        let mut readings: SmallVec<[Cow<'_, str>; 1]> = smallvec![fold(path).into()];
+        let decoded = decode_all_but_structure(path);
+        let mut marks_met = if decoded.is_ascii() { 0 } else { MARKS_FOR_A_SIGMA * decoded.matches('Σ').count() };
+        if marks_met > MAX_MARKS {
+            return Err(PathTooComplex);
+        }
+        let mut readings: SmallVec<[Cow<'_, str>; 1]> = smallvec![decoded.to_lowercase().into()];
         let mut bytes = path.len();
-        let mut marks_met = 0;
         // The index of the reading that has had every step so far.
         let mut normal = 0;
         for step in &*STEPS {
@@ -153,6 +160,10 @@ fn is_plain(path: &str) -> bool {
 
 /// Lower case, with every escape decoded that cannot change the path's structure.
 pub(super) fn fold(path: &str) -> String {
+    decode_all_but_structure(path).to_lowercase()
+}
+
+fn decode_all_but_structure(path: &str) -> String {
     let bytes = path.as_bytes();
     let mut decoded = Vec::with_capacity(bytes.len());
     let mut done = 0;
@@ -166,7 +177,7 @@ pub(super) fn fold(path: &str) -> String {
         }
     }
     decoded.extend_from_slice(&bytes[done..]);
-    String::from_utf8_lossy(&decoded).to_lowercase()
+    String::from_utf8_lossy(&decoded).into()
 }
 
 /// The byte that an escape at `at` stands for.

@@ -30,7 +30,7 @@ pub struct SendError {
 
 /// The most of a response that is read at once, and so the most that a stalled download holds. TLS
 /// has a buffer of its own besides.
-const LARGEST_READ: usize = 48 * 1024;
+const LARGEST_READ: usize = 56 * 1024;
 const LARGEST_READ_FOR_TLS: usize = 32 * 1024 - 1;
 
 /// The client's connection, as far as sending its request depends on it.

@@ -117,7 +117,7 @@ pub fn flooded_config(head: &str, app: &BusyApp, certificate: &Certificate) -> S
     format!(
         "{head}; {}; client.trusted_proxies = '127.0.0.1'; \
          route.slow = {{ path = '/slow', upstream = '{}' }}; {recipe}; \
-         [rule.held]; match.path = '/held'; limit = '1/h'; algorithm = 'leaky-bucket'; max_wait = '1000h'; \
+         [rule.held]; match.path = '/held'; limit = '1/min'; algorithm = 'leaky-bucket'; max_wait = '12h'; \
          [rule.refused]; match.path = '/refused'; deny = true",
         certificate.config(),
         app.address
