@@ -10,9 +10,10 @@ static PROPERTY: LazyLock<fn(&[u8]) -> bool> = LazyLock::new(|| match std::env::
     Ok("rate") => fuzz::rate,
     Ok("path") => fuzz::path,
     Ok("forwarded") => fuzz::forwarded,
+    Ok("target") => fuzz::target,
     Ok("log_line") => fuzz::log_line,
     Ok("state") => fuzz::state,
-    _ => panic!("set PARSER to rate, path, forwarded, log_line or state"),
+    _ => panic!("set PARSER to rate, path, forwarded, target, log_line or state"),
 });
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

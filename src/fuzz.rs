@@ -2,12 +2,15 @@
 //!
 //! Each gives whether the parser accepted the input, and so whether much was tested.
 
-use http::{HeaderMap, HeaderValue};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Request};
+use percent_encoding::percent_decode_str;
 
 use crate::{
     algorithm::{Bucket, Meter, Rate, Span, Timestamp, Usage},
     config::Origin,
     limiter::Limiter,
+    proxy::requests_in,
     replay::LineReader,
     request::{ClientPolicy, PathPattern, Readings, parse_ranges},
     store,
@@ -61,6 +64,40 @@ pub fn forwarded(input: &[u8]) -> bool {
         assert_eq!(client(&[input, appended.as_bytes()].concat()), Some([198, 51, 100, 1].into()));
     }
     true
+}
+
+/// Mending targets changes no byte of a header or body, and makes no request that was not sent.
+/// The input is what a client sends, with a NUL wherever it pauses.
+///
+/// It is compared with the same input with every byte that might be mended made harmless. It counts
+/// as accepted if a target was mended.
+pub fn target(input: &[u8]) -> bool {
+    fn harmless(bytes: &[u8]) -> Vec<u8> {
+        bytes.iter().map(|&byte| if matches!(byte, b'"' | b'<' | b'>' | b'`' | 0x80..) { b'~' } else { byte }).collect()
+    }
+    let pieces: Vec<Vec<u8>> = input.split(|&byte| byte == 0).map(Vec::from).collect();
+    let mended = requests_in(&pieces);
+    let expected = requests_in(&pieces.iter().map(|piece| harmless(piece)).collect::<Vec<_>>());
+    // Hyper does not read `close` in a value that is not ASCII, and so goes on where the other stops.
+    let may_close = input.to_ascii_lowercase().windows(5).any(|word| word == b"close");
+    assert!(mended.len() <= expected.len() || may_close);
+
+    let fields = |request: &Request<Bytes>| {
+        let fields = request.headers().iter().map(|(name, value)| (harmless(name.as_ref()), harmless(value.as_ref())));
+        let mut fields: Vec<_> = fields.collect();
+        fields.sort();
+        fields
+    };
+    let decoded = |target: String| harmless(&percent_decode_str(&target).collect::<Vec<u8>>());
+    let mut has_mended = false;
+    for (mended, expected) in mended.iter().zip(&expected) {
+        assert_eq!(harmless(mended.method().as_str().as_bytes()), expected.method().as_str().as_bytes());
+        assert_eq!(decoded(mended.uri().to_string()), decoded(expected.uri().to_string()));
+        assert_eq!(fields(mended), fields(expected));
+        assert_eq!(harmless(mended.body()), *expected.body());
+        has_mended |= mended.uri().to_string().len() > expected.uri().to_string().len();
+    }
+    has_mended
 }
 
 /// A log line is read or skipped, and the same whatever its line ending.
@@ -187,6 +224,20 @@ mod tests {
         check(
             forwarded,
             &[b"192.0.2.1, [2001:db8::1]:443, 10.0.0.2", br#"for="[2001:db8::1]";proto=https, for=10.0.0.2"#],
+        );
+    }
+
+    #[test]
+    fn targets() {
+        check(
+            target,
+            &[
+                b"GET /a?[\"1\"] HTTP/1.1\r\nA: \"\r\n\r\n\0GET /\0<\xff\0> HTTP/1.1\r\n\r\nGET /< HTTP/1.1\r\n\r\n",
+                b"POST /< HTTP/1.1\r\nContent-Length: 19\r\n\r\n\0GET /< HTTP/1.1\r\n\r\n\0\r\nGET /> HTTP/1.1\r\n\r\n",
+                b"GET /` HTTP/1.1\r\n\r\nGET / HTTP/1.1\r\nA: \0GET /< HTTP/1.1\r\nB: \0<\r\n\r\n",
+                b"PUT /< HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n9\r\n\0GET /< HT\r\n0\r\n\r\n\0GET /> HTTP/1.1\n\n",
+                b"GET /< HTTP/1.1\n\n\0DELETE / HTTP/1.1\nContent-Length: 17\n\n\0GET /< HTTP/1.1\n\n\0GET / HTTP/1.1\n\n",
+            ],
         );
     }
 

@@ -24,6 +24,8 @@ mod upstream;
 mod worker;
 
 pub use capacity::{Machine, MemoryPlan, Resource, resident_memory};
+#[cfg(any(test, fuzzing))]
+pub use downstream::requests_in;
 pub use downstream::{Listener, accept};
 pub use generation::Generation;
 pub use shared::Shared;

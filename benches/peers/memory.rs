@@ -1,6 +1,10 @@
 //! What keys and idle connections take, and what maintenance does to requests.
 
-use std::{any::Any, net::SocketAddr};
+use std::{
+    any::Any,
+    io::{self, Read, Write},
+    net::SocketAddr,
+};
 
 use crate::{lab::*, requests::LIVE_KEYS, support::*};
 
@@ -99,27 +103,27 @@ pub fn idle(lab: &Lab) {
 
 pub fn stalled(lab: &Lab) {
     const COUNT: u64 = 1000;
-    for is_secure in [false, true] {
+    fn stall<S: Read + Write + 'static>(mut wire: Wire<S>, after: u64) -> Box<dyn Any> {
+        io::copy(&mut wire.send("GET /huge").0.by_ref().take(after), &mut io::sink()).unwrap();
+        Box::new(wire)
+    }
+    for (case, is_secure, after) in [
+        ("never read", false, 0),
+        ("after 1 MB", false, 1 << 20),
+        ("TLS, never read", true, 0),
+        ("TLS, after 1 MB", true, 1 << 20),
+    ] {
         for subject in [lab.penstock(Setup::default()), lab.nginx_with(Setup::default(), local(lab.origin), "")] {
             wrk(&subject, "/", "");
             let before = subject.process.memory("VmRSS");
-            let open = |_| -> Box<dyn Any> {
-                pause(1);
-                if is_secure {
-                    let mut wire = lab.certificate.connect(local(subject.tls_port), "localhost", "http/1.1");
-                    wire.send("GET /huge");
-                    Box::new(wire)
-                } else {
-                    let mut wire = connect(local(subject.port));
-                    wire.send("GET /huge");
-                    Box::new(wire)
-                }
+            let open = |_| match is_secure {
+                true => stall(lab.certificate.connect(local(subject.tls_port), "localhost", "http/1.1"), after),
+                false => stall(connect(local(subject.port)), after),
             };
             let _unread: Vec<_> = (0..COUNT).map(open).collect();
             pause(3000);
-            let name = format!("{}{}", subject.name, if is_secure { ", TLS" } else { "" });
             let taken = subject.process.memory("VmRSS").saturating_sub(before);
-            println!("  {name:24}{:9} bytes for each of {COUNT}", taken / COUNT);
+            println!("  {case:18}{:10}{:9} bytes for each of {COUNT}", subject.name, taken / COUNT);
         }
     }
 }

@@ -89,7 +89,9 @@ pub fn paths(lab: &Lab) {
     let cost = |path: &str| {
         let url = format!("http://{}/", local(subject.port));
         // wrk checks only its first request, and would not send bytes that are not ASCII.
-        let script = format!("local path = '/'\nfunction request() local r = wrk.format(nil, path) path = [[{path}]] return r end");
+        let script = format!(
+            "local path = '/'\nfunction request() local r = wrk.format(nil, path) path = [[{path}]] return r end"
+        );
         let options = format!("-c8 -s {}", lab.file(&script, "lua"));
         let before = subject.process.cpu_time();
         let requests = wrk_report(&url, &options, true).0;

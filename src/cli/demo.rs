@@ -1,6 +1,6 @@
 //! `penstock demo`: real requests through the real proxy to a built-in app, all on loopback.
 
-use std::{convert::Infallible, fmt::Write, net::TcpListener, time::Duration};
+use std::{convert::Infallible, fmt::Write, future::ready, net::TcpListener, time::Duration};
 
 use anyhow::Context;
 use futures_util::future::join_all;
@@ -80,7 +80,7 @@ fn configuration(app: &str, token: &str) -> String {
 
 async fn serve_app(listener: TcpListener) -> std::io::Result<()> {
     let listener = tokio::net::TcpListener::from_std(listener)?;
-    let hello = service_fn(async |_| Ok::<_, Infallible>(Response::new(String::from("Hello from the app.\n"))));
+    let hello = service_fn(|_| ready(Ok::<_, Infallible>(Response::new(String::from("Hello from the app.\n")))));
     loop {
         tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(listener.accept().await?.0), hello));
     }

@@ -11,6 +11,8 @@ mod http1_socket;
 mod http2;
 mod limits;
 mod listener;
+#[cfg(any(test, fuzzing))]
+mod recording;
 mod relay;
 mod socket;
 mod state;
@@ -25,4 +27,6 @@ pub use connection::{Connection, Handler, OpenRequest, Tunnel};
 pub use head::{https_redirect, normalise};
 pub use limits::ConnectionLimits;
 pub use listener::Listener;
+#[cfg(any(test, fuzzing))]
+pub use recording::requests_in;
 pub use tracked_body::TrackedBody;

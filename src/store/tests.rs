@@ -169,3 +169,80 @@ fn a_key_takes_24_bytes_in_its_shard_and_at_most_64_more_if_it_is_boxed() {
     assert_eq!(size_of::<(Key, record::PackedRecord)>(), 24);
     assert!(size_of::<record::Record>() <= 64);
 }
+
+#[test]
+fn what_is_counted_after_a_handover_reaches_the_new_owner_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("state");
+    let (old, [old_bucket, old_window]) = two_rules();
+    let (new, [new_bucket, new_window]) = two_rules();
+    let file = StateFile::open(&path, &old, START).unwrap();
+    status(charge(&old_bucket, 1, 2), START);
+    file.lock().offer();
+    let (handed_over, taken) = thread::scope(|scope| {
+        let opening = scope.spawn(|| StateFile::open(&path, &new, START).unwrap());
+        while !file.lock().is_asked_for() {
+            thread::yield_now();
+        }
+        (file.hand_over(&old, START), opening.join().unwrap())
+    });
+    let remaining = || [new_bucket.balance(Key(1), START).remaining, new_window.balance(Key(2), START).remaining];
+    assert_eq!(remaining(), [8, 5]);
+
+    status(charge(&new_bucket, 1, 1), START);
+    for _ in 0..2 {
+        status(charge(&old_bucket, 1, 3), START);
+        status(charge(&old_window, 2, 2), START);
+        handed_over.send_late_counts(&old, START);
+    }
+    status(Charge { ban_for: Some(2 * DAY), ..charge(&old_window, 2, 2) }, START);
+    for _ in 0..2 {
+        taken.receive_late_counts(&new, START);
+        assert_eq!(remaining(), [1, 1]);
+    }
+    handed_over.send_late_counts(&old, START);
+
+    // What the new owner did not get to receive is there for the next.
+    taken.save(&new, START);
+    drop(taken);
+    let (third, [_, third_window]) = two_rules();
+    StateFile::open(&path, &third, START).unwrap();
+    assert_eq!(third_window.balance(Key(2), START).banned, Some(2 * DAY));
+}
+
+#[test]
+fn a_handover_under_load_neither_loses_nor_doubles_a_count() {
+    let many = || {
+        let handle = handle("a", 1000, bucket("1/day", 100_000, 1));
+        let store = Store::in_memory();
+        store.set_tables(vec![handle.table.clone()]);
+        (store, handle)
+    };
+    let (old, old_handle) = many();
+    let mut saved = Vec::new();
+    let mut changes = Vec::new();
+    thread::scope(|scope| {
+        let load = scope.spawn(|| {
+            for number in 0..200_000 {
+                status(charge(&old_handle, number % 200, 1), START);
+            }
+        });
+        while old_handle.table.keys() < 200 {
+            thread::yield_now();
+        }
+        save(&old, Purpose::Handover, START, &mut saved).unwrap();
+        while !load.is_finished() {
+            changes.extend(snapshot::save_changes(&old, START).unwrap());
+        }
+    });
+    changes.extend(snapshot::save_changes(&old, START).unwrap());
+
+    let (new, new_handle) = many();
+    restore(&new, &saved, START).unwrap();
+    for batch in changes {
+        snapshot::add(&new, &batch, START).unwrap();
+    }
+    for key in 0..200 {
+        assert_eq!(new_handle.balance(Key(key), START).remaining, 99_000);
+    }
+}

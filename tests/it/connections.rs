@@ -88,6 +88,7 @@ fn connections_are_kept_within_the_descriptor_limit() {
     }
     app.wait_for_running(14);
     assert_eq!(proxy.metric("connections"), 14.0);
+    assert_eq!(proxy.metric("descriptors"), 28.0);
     assert!(proxy.process.descriptors() < 64, "some are left for the admin port, logs and state");
     drop(open);
     assert_eq!(proxy.status("GET /"), 200);

@@ -3,7 +3,12 @@
 //! No image is pulled. One stand-in, made from this machine's own files, takes the place of the
 //! Rust, PHP and Redis images, and the first stage builds on it from vendored crates.
 
-use std::{fs, net::TcpStream, process::Command, thread};
+use std::{
+    fs,
+    net::{SocketAddr, TcpStream},
+    process::Command,
+    thread,
+};
 
 use tempfile::TempDir;
 
@@ -67,7 +72,7 @@ impl Stack {
 impl Drop for Stack {
     fn drop(&mut self) {
         for line in [
-            "docker rm -f -v NAME-plain NAME-squatter",
+            "docker rm -f -v NAME-plain NAME-squatter NAME-limited",
             "docker-compose -f docker/compose.redis.yaml down -v -t 1 --remove-orphans",
             "docker-compose -f docker/compose.yaml down -v -t 1",
             "docker rmi NAME NAME-base",
@@ -82,6 +87,8 @@ impl Drop for Stack {
 fn the_image_and_both_compose_files_work() {
     let stack = Stack::build();
     the_image_is_small_and_runs_from_variables(&stack);
+    no_flood_has_it_killed_in_128_megabytes(&stack);
+    heavy_use_goes_on_in_256_megabytes(&stack);
     the_sidecar_keeps_counts_finds_a_new_app_and_stops_gently(&stack);
     two_nodes_share_a_limit_through_an_outage(&stack);
 }
@@ -104,6 +111,91 @@ fn the_image_is_small_and_runs_from_variables(stack: &Stack) {
         (stack.docker("exec NAME-plain penstock health"), stack.docker("inspect -f {{.Config.User}} NAME-plain")),
         ("ok".into(), "65532:65532".into())
     );
+}
+
+/// The image with a limit on its memory, on the host's loopback so that clients keep their addresses.
+struct Limited<'a> {
+    stack: &'a Stack,
+    certificate: Certificate,
+    plain: SocketAddr,
+    secure: SocketAddr,
+    admin: SocketAddr,
+    _app: BusyApp,
+    _folder: TempDir,
+}
+
+impl<'a> Limited<'a> {
+    fn start(stack: &'a Stack, limits: &str) -> Self {
+        let app = BusyApp::start();
+        let certificate = Certificate::new("localhost");
+        let [plain, secure, admin] = [(); 3].map(|()| local(free_port()));
+        let config = flooded_config(&format!("listen = '{plain}'; admin.listen = '{admin}'"), &app, &certificate);
+        let tls = format!("tls = {{ listen = '{secure}', certificates = {{ cert = 'pem', key = 'key' }} }}");
+        let folder = folder_with(&config.replace(&certificate.config(), &tls));
+        for ending in ["pem", "key"] {
+            fs::copy(certificate.file(ending), folder.path().join(ending)).unwrap();
+        }
+        run(command("chmod -R a+rX").arg(folder.path()));
+        let mount = format!("-v {}:/etc/penstock", folder.path().display());
+        stack.docker(&format!("run -d --name NAME-limited --network host {limits} {mount} NAME"));
+        wait_for_port(admin.port());
+        Self { stack, certificate, plain, secure, admin, _app: app, _folder: folder }
+    }
+
+    fn flooder(&self) -> Flooder<'_> {
+        Flooder::new(self.plain, self.secure, &self.certificate)
+    }
+
+    fn log(&self) -> String {
+        both_outputs(&self.stack.command("docker logs NAME-limited").output().unwrap())
+    }
+
+    /// Checks that it has lived, and has kept under `max_memory`.
+    fn finish(self, max_memory: u64, what: &str) {
+        let state = self.stack.docker("inspect -f {{.State.Running}},{{.State.OOMKilled}},{{.State.Pid}} NAME-limited");
+        let pid = state.strip_prefix("true,false,").unwrap_or_else(|| panic!("{what}: {state}"));
+        let peak = process_memory(pid.parse().unwrap(), "VmHWM").unwrap();
+        println!("{what}: at most {} MB", peak / 1_000_000);
+        assert!(peak < max_memory, "{what}: {peak}");
+        assert!(!self.log().contains("ERROR"), "{}", self.log());
+        self.stack.docker("rm -f -v NAME-limited");
+    }
+}
+
+fn no_flood_has_it_killed_in_128_megabytes(stack: &Stack) {
+    const LIMITS: &str = "--memory 128000000 --memory-swap 128000000";
+    for floods in Flood::ALL.chunks(1).chain([&Flood::ALL[..]]) {
+        let limited = Limited::start(stack, LIMITS);
+        let guess = || connect_from(3, limited.plain).ask("POST /xmlrpc.php").status();
+        assert_eq!(count(&[(); 11].map(|()| guess()), 429), 1);
+        let flooder = limited.flooder();
+        with_a_polite_client(limited.plain, limited.admin, || {
+            flooder.send(floods);
+            pause(1000);
+        });
+        drop(flooder);
+        assert_eq!(guess(), 429);
+        assert!(limited.log().contains("up to 96.0 MB (three quarters"), "{}", limited.log());
+        limited.finish(96_000_000, &format!("{floods:?}"));
+    }
+
+    let limited = Limited::start(stack, &format!("{LIMITS} --ulimit nofile=4096"));
+    let flooder = limited.flooder();
+    let mut statuses = Vec::new();
+    with_a_polite_client(limited.plain, limited.admin, || statuses = flooder.run(flooder.slow_streams()));
+    assert_eq!(count(&statuses, Some(200)) + count(&statuses, Some(503)), 4100);
+    drop(flooder);
+    limited.finish(96_000_000, &format!("4,096 descriptors, {} of 4,100 streams served", count(&statuses, Some(200))));
+}
+
+fn heavy_use_goes_on_in_256_megabytes(stack: &Stack) {
+    const LIMITS: &str = "--memory 256000000 --memory-swap 256000000 --ulimit nofile=20000";
+    let limited = Limited::start(stack, LIMITS);
+    assert_eq!(limited.flooder().websockets(5000), 5000);
+    limited.finish(192_000_000, "WebSockets");
+    let limited = Limited::start(stack, LIMITS);
+    assert_eq!(limited.flooder().steady_downloads(1000), 1000);
+    limited.finish(192_000_000, "steady downloads");
 }
 
 fn the_sidecar_keeps_counts_finds_a_new_app_and_stops_gently(stack: &Stack) {

@@ -6,8 +6,10 @@
 #![allow(clippy::unwrap_used)]
 
 mod admin;
+mod bounds;
 mod browser;
 mod commands;
+mod compatibility;
 mod connections;
 mod docker;
 mod forwarding;
@@ -20,6 +22,7 @@ mod places;
 mod recipes;
 mod reload;
 mod replay;
+mod restart;
 mod routes;
 mod samples;
 mod sharing;

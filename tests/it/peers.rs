@@ -17,7 +17,7 @@ pub fn with_fake_clock(folder: &Path, offset: &str) -> Command {
     command
 }
 
-fn curl() -> Command {
+pub fn curl() -> Command {
     command("curl --silent --show-error --insecure --noproxy * --max-time 60")
 }
 

@@ -24,13 +24,13 @@ use super::{
 const REPORT_STEP: usize = 256 * 1024;
 
 /// Memory is measured, if that is due, after so many turns of a thread's connections.
-const MEASURE_EVERY: u32 = 32;
+const MEASURE_EVERY: u32 = 16;
 
 /// Buffers are enlarged only while less than one part in so many of the memory is in use.
 const PLENTY_PART: usize = 3;
 
 /// The last part in so many of each resource is kept for connections that hold little...
-const RESERVED_PART: usize = 5;
+const RESERVED_PART: usize = 4;
 
 /// ...which are those with at most this many connections to apps. A browser's HTTP/1 has six.
 const FEW_APP_CONNECTIONS: usize = 8;

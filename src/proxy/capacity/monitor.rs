@@ -16,9 +16,6 @@ use super::{
 const FASTEST_GROWTH: usize = 2_000_000;
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
-/// Giving free memory back to the system is slow, so it is done at most this often.
-const RELEASE_EVERY: Duration = Duration::from_millis(10);
-
 /// However much else is resident, traffic keeps one part in so many of its share.
 const LEAST_PART: usize = 8;
 
@@ -29,15 +26,13 @@ pub struct Monitor {
     /// The container's socket buffers, and the ceiling for them and resident memory together.
     sockets: Option<(SocketMemory, usize)>,
     due_at: Instant,
-    may_release_at: Instant,
 }
 
 impl Monitor {
     pub fn new(plan: &MemoryPlan) -> Self {
         // What stays free of the container is for the kernel's own records of the sockets.
         let sockets = plan.machine.container_limit.and_then(|limit| Some((SocketMemory::find()?, limit / 5 * 4)));
-        let now = Instant::now();
-        Self { traffic: plan.traffic, ceiling: plan.ceiling(), sockets, due_at: now, may_release_at: now }
+        Self { traffic: plan.traffic, ceiling: plan.ceiling(), sockets, due_at: Instant::now() }
     }
 
     /// The limit for counted memory, of which `counted` is in use. `None` if it is too soon to say.
@@ -49,13 +44,8 @@ impl Monitor {
         let mut room = self.room()?;
         if room < 0 {
             // The allocator keeps what has been freed for a while, and nobody is to be closed for that.
-            if now >= self.may_release_at {
-                mimalloc::collect(true);
-                self.may_release_at = Instant::now() + RELEASE_EVERY;
-                room = self.room()?;
-            } else {
-                room = 0;
-            }
+            mimalloc::collect(true);
+            room = self.room()?;
         }
         let until_full = Duration::from_millis((room.max(0).cast_unsigned() / FASTEST_GROWTH) as u64 + 1);
         self.due_at = now + until_full.min(LONGEST_PAUSE);

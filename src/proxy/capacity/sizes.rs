@@ -4,13 +4,13 @@
 const KB: usize = 1024;
 
 /// A client's connection with no buffers: its task, its socket and its account.
-pub const CONNECTION: usize = 3 * KB;
+pub const CONNECTION: usize = 4 * KB;
 
 /// A TLS session, with the buffer that it keeps for small records.
 pub const TLS: usize = 10 * KB;
 
 /// Hyper's state and its first buffers, for HTTP/1 with a client.
-pub const HTTP1: usize = 22 * KB;
+pub const HTTP1: usize = 24 * KB;
 
 /// The same for HTTP/2, with its tables of headers.
 pub const HTTP2: usize = 36 * KB;
@@ -22,10 +22,13 @@ pub const STREAM_SLOT: usize = KB;
 pub const APP_CONNECTION: usize = 20 * KB;
 
 /// An open request: its task and its parsed head.
-pub const REQUEST: usize = 5 * KB;
+pub const REQUEST: usize = 4 * KB;
+
+/// What is left of that once it has its response.
+pub const RESPONSE: usize = KB;
 
 /// Each header field's share of the maps that hold it.
-pub const FIELD: usize = 256;
+pub const FIELD: usize = 160;
 
 /// A WebSocket's relay, beyond its two connections.
 pub const TUNNEL: usize = 2 * KB;

@@ -138,7 +138,7 @@ impl<H: Handler> Connection<H> {
     /// request's body.
     pub fn respond(
         &self,
-        request: OpenRequest,
+        mut request: OpenRequest,
         mut response: Response<H::Body>,
         body_is_read: bool,
     ) -> Response<TrackedBody<H::Body>> {
@@ -153,6 +153,7 @@ impl<H: Handler> Connection<H> {
                 *response.version_mut() = request.version;
             }
         }
+        request.memory.resize(sizes::RESPONSE);
         response.map(|body| TrackedBody::new(body, request.busy, request.memory))
     }
 

@@ -101,13 +101,13 @@ impl AsyncRead for Http1Socket<'_> {
         }
         let is_new_head = socket.unread.is_empty() && socket.state.is_between_requests();
         let before = buffer.filled().len();
-        let is_full = ready!(read_limit.poll_read(socket, cx, buffer, LARGEST_READ))?;
+        let wants_more = ready!(read_limit.poll_read(socket, cx, buffer, LARGEST_READ))?;
         if is_new_head && watch.withholds(socket.state.requests(), &buffer.filled()[before..]) {
             socket.put_back(&buffer.filled()[before..]);
             buffer.set_filled(before);
             return Poll::Pending;
         }
-        if is_full && socket.state.has_unread_body() && memory.is_plentiful() {
+        if wants_more && socket.state.has_unread_body() && memory.is_plentiful() {
             read_limit.raise();
             // Hyper grows this buffer in place, which leaves it twice the size that it reads.
             memory.resize(sizes::HTTP1 + 2 * read_limit.growth());

@@ -21,7 +21,6 @@ use hyper::body::Incoming;
 use rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex},
-    net::TcpStream,
     runtime::{Builder, LocalOptions},
     task::{JoinHandle, spawn_local},
     time::{Instant, sleep, timeout},
@@ -32,7 +31,9 @@ use super::{
     Connection, ConnectionLimits, Handler, OpenRequest, TrackedBody,
     accept::{ERROR_PAUSE, accept_from, bounded_client, serve},
     handshake::{Opened, Peer, accept_tls},
-    timer::CHECK_EVERY,
+    limits::{MAX_WAIT, TurnedAway},
+    state::ConnectionState,
+    timer::{CHECK_EVERY, ConnectionTimer, SLOW_STEP},
 };
 use crate::{
     config::{Config, Origin},
@@ -56,12 +57,6 @@ const UNTIL_IDLE: Duration = Duration::from_millis(1_700);
 const PROXY: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1));
 
 const GET: &str = "GET / HTTP/1.1\r\nHost: a\r\n\r\n";
-
-impl Io for DuplexStream {
-    fn tcp(&self) -> Option<&TcpStream> {
-        None
-    }
-}
 
 /// Answers `/endless` without end, `/slow` after an hour, `/large` with [`LARGE`] bytes, and all else with the length of the request's body.
 struct App {
@@ -156,12 +151,14 @@ impl App {
             .unwrap()
             .with_root_certificates(roots)
             .with_no_client_auth();
+        let mut config = Origin::Text(text).load(&[]).unwrap();
+        config.timeouts.proxy_idle = 10 * IDLE;
         let capacity = Arc::<Capacity>::default();
         capacity.set_limit(Resource::Connections, 1000);
         capacity.set_limit(Resource::Descriptors, 2000);
         capacity.set_limit(Resource::Memory, 100_000_000);
         Rc::new(Self {
-            config: Origin::Text(text).load(&[]).unwrap().into(),
+            config: config.into(),
             limits: ConnectionLimits::new(capacity.clone()).into(),
             capacity: ThreadCapacity::new(capacity),
             client_tls: client_tls.into(),
@@ -445,5 +442,161 @@ fn an_http2_client_that_is_told_to_go_has_the_stall_timeout_to_take_what_is_buff
         let _unread = get_over_http2(&sender, "/large").await;
         app.limits.drain();
         takes(STALL, served).await.unwrap();
+    });
+}
+
+#[test]
+fn a_trusted_proxys_idle_connection_outlasts_a_balancers() {
+    let timeouts = |text: &str| {
+        Origin::Text(format!("upstream = 'app:80'\nrule.a.limit = '1/s'\n{text}")).load(&[]).unwrap().timeouts
+    };
+    assert!(timeouts("timeouts.stall = '5s'").proxy_idle > Duration::from_secs(900));
+    assert_eq!(timeouts("timeouts.idle = '5s'").proxy_idle, Duration::from_secs(5));
+    run(async |app| {
+        let mut direct = app.http1().await;
+        direct.ask(GET).await;
+        takes(IDLE, direct.rest()).await;
+        app.next_peer.set(PROXY);
+        let mut balancer = app.http1().await;
+        balancer.ask(GET).await;
+        takes(app.config.timeouts.proxy_idle, balancer.rest()).await;
+    });
+}
+
+/// Opens HTTP/2 by hand and makes one request. It then answers nothing, not even a ping.
+async fn deaf_http2(app: &Rc<App>) -> Pipe {
+    let mut pipe = app.connect(true).await;
+    let settings = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+    let get = b"\0\0\x06\x01\x05\0\0\0\x01\x82\x87\x84\x01\x01a";
+    pipe.stream.write_all(&[&settings[..], get].concat()).await.unwrap();
+    sleep(UNTIL_IDLE).await;
+    pipe
+}
+
+#[test]
+fn an_idle_http2_client_that_answers_no_ping_goes_as_quickly_as_any() {
+    run(async |app| {
+        app.capacity.shared.set_limit(Resource::Connections, 1);
+        let mut deaf = deaf_http2(&app).await;
+        let newcomer = at_once(app.http1()).await;
+        let mut frames = Vec::new();
+        at_once(deaf.stream.read_to_end(&mut frames)).await.unwrap();
+        assert!(frames.windows(9).any(|header| header == b"\0\0\x08\x07\0\0\0\0\0"), "it was sent GOAWAY");
+        drop(newcomer);
+
+        let deaf = deaf_http2(&app).await;
+        app.limits.drain();
+        at_once(deaf.served).await.unwrap();
+    });
+}
+
+#[test]
+fn room_is_made_by_the_ending_then_the_idle_then_the_stalled_then_the_largest() {
+    run(async |app| {
+        app.capacity.shared.set_limit(Resource::Connections, 6);
+        let slow = GET.replace("/ ", "/slow ");
+        let mut pipes = Vec::new();
+        // They are opened in the opposite order, so that age alone would pick wrongly.
+        for (client, text) in [(1, &*slow), (2, &slow), (2, &slow), (3, "GET / HT"), (4, GET), (5, "\0\r\n\r\n")] {
+            app.next_peer.set([192, 0, 2, client].into());
+            let mut pipe = app.http1().await;
+            pipe.write(text).await;
+            sleep(Duration::from_millis(1300)).await;
+            pipes.push(pipe);
+        }
+        let mut newcomers = Vec::new();
+        for (client, victim) in (10..).zip([5, 4, 3, 1]) {
+            app.next_peer.set([192, 0, 2, client].into());
+            assert!(!pipes[victim].served.is_finished());
+            newcomers.push(at_once(app.http1()).await);
+            assert!(pipes[victim].served.is_finished(), "{victim}");
+        }
+        assert!(pipes[1].rest().await.starts_with("HTTP/1.1 503"));
+        assert!(!pipes[0].served.is_finished());
+        assert!(!pipes[2].served.is_finished());
+        assert!(app.capacity.shared.evictions().all(|(_, count)| count == 1));
+    });
+}
+
+#[test]
+fn a_client_that_holds_every_connection_waits_for_a_while_and_is_then_turned_away() {
+    run(async |app| {
+        app.capacity.shared.set_limit(Resource::Connections, 1);
+        let mut busy = app.http1().await;
+        busy.write(&GET.replace("/ ", "/slow ")).await;
+        let client = Some(app.next_peer.get().into());
+        let another = async || app.limits.acquire(app.capacity.open_account(client), client, usize::MAX).await.err();
+        assert_eq!(takes(MAX_WAIT, another()).await, Some(TurnedAway::NoRoom));
+        assert_eq!(at_once(another()).await, Some(TurnedAway::NoRoom));
+    });
+}
+
+#[test]
+fn a_slow_reader_is_not_taken_for_a_stalled_one() {
+    run(async |app| {
+        app.capacity.shared.set_limit(Resource::Connections, 2);
+        let mut slow = app.http1().await;
+        slow.write(&GET.replace("/ ", "/endless ")).await;
+        sleep(UNTIL_IDLE).await;
+        slow.stream.read_exact(&mut vec![0; 20_000]).await.unwrap();
+        sleep(UNTIL_IDLE).await;
+        let mut stalled = app.http1().await;
+        stalled.write(&GET.replace("/ ", "/endless ")).await;
+        sleep(UNTIL_IDLE).await;
+        let mut newcomer = at_once(app.http1()).await;
+        newcomer.write(&GET.replace("/ ", "/slow ")).await;
+        assert!(stalled.served.is_finished());
+        assert!(!slow.served.is_finished());
+
+        sleep(SLOW_STEP).await;
+        at_once(app.http1()).await;
+        assert!(slow.served.is_finished());
+    });
+}
+
+#[test]
+fn memory_that_is_over_its_limit_closes_the_largest_and_all_of_it_is_given_back() {
+    run(async |app| {
+        let capacity = &app.capacity.shared;
+        capacity.set_limit(Resource::Memory, 2_000_000);
+        let mut small = app.http1().await;
+        small.write(&GET.replace("/ ", "/slow ")).await;
+        let mut large = Vec::new();
+        for client in 10..110 {
+            app.next_peer.set([192, 0, 2, client].into());
+            let mut pipe = app.http1().await;
+            let _ = pipe.stream.write_all(format!("GET / HTTP/1.1\r\nA: {}", "a".repeat(60_000)).as_bytes()).await;
+            large.push(pipe);
+            assert!(capacity.used(Resource::Memory) < 2_400_000);
+        }
+        assert!((5..20).contains(&large.iter().filter(|pipe| !pipe.served.is_finished()).count()));
+        assert_eq!(small.read().await, "got 0.");
+        drop((small, large));
+        sleep(UNTIL_IDLE).await;
+        app.capacity.report();
+        let used =
+            [Resource::Memory, Resource::Descriptors, Resource::Connections].map(|resource| capacity.used(resource));
+        assert_eq!(used, [0; 3]);
+    });
+}
+
+#[test]
+fn an_idle_websocket_does_not_wake_and_one_that_is_not_read_is_cut_off() {
+    run(async |app| {
+        let account = app.capacity.open_account(None);
+        let registration = account.register().await;
+        let state = Rc::new(ConnectionState::new(&account));
+        let _request = state.on_request(false);
+        let mut timer = ConnectionTimer::new(state.clone(), &registration, app.limits.clone(), app.config.timeouts);
+        let mut polls = 0;
+        let mut expired = std::pin::pin!(timer.tunnel_expired());
+        let counted = std::future::poll_fn(|cx| {
+            polls += 1;
+            expired.as_mut().poll(cx)
+        });
+        assert!(timeout(10 * IDLE, counted).await.is_err());
+        assert_eq!(polls, 2, "once to begin, and once for the test's own timeout");
+        state.on_write(&Poll::Pending);
+        takes(STALL, expired).await;
     });
 }

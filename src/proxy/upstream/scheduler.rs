@@ -289,7 +289,7 @@ mod tests {
         let mut now = START;
         let mut present = Vec::new();
         for _ in 0..20_000 {
-            now = now + random.u64(..200) * MILLISECOND;
+            now += random.u64(..200) * MILLISECOND;
             match random.u8(..20) {
                 0 => scheduler.resize(random.usize(1..6), random.usize(..40), now),
                 1..10 => present.push(enter(&mut scheduler, random.u32(..8), random.bool(), now)),

@@ -118,10 +118,10 @@ impl AsyncRead for AppSocket {
         let this = self.get_mut();
         let state = &this.state;
         let before = buffer.filled().len();
-        let is_full = ready!(this.read_limit.poll_read(&mut this.stream, cx, buffer, state.largest_read.get()))?;
+        let wants_more = ready!(this.read_limit.poll_read(&mut this.stream, cx, buffer, state.largest_read.get()))?;
         let checked = state.framing.borrow_mut().check(&buffer.filled()[before..]);
         checked.inspect_err(|_| state.has_bad_framing.set(true))?;
-        if is_full && state.memory.borrow().is_plentiful() {
+        if wants_more && state.memory.borrow().is_plentiful() {
             this.read_limit.raise();
             this.count_memory();
         }

@@ -26,10 +26,13 @@ pub struct Certificate {
 
 impl Certificate {
     pub fn new(name: &str) -> Self {
-        let made = Self {
-            pair: rcgen::generate_simple_self_signed([name.to_owned()]).unwrap(),
-            folder: TempDir::new().unwrap(),
-        };
+        Self::self_signed(&rcgen::CertificateParams::new([name.to_owned()]).unwrap())
+    }
+
+    pub fn self_signed(params: &rcgen::CertificateParams) -> Self {
+        let signing_key = rcgen::KeyPair::generate().unwrap();
+        let pair = rcgen::CertifiedKey { cert: params.self_signed(&signing_key).unwrap(), signing_key };
+        let made = Self { pair, folder: TempDir::new().unwrap() };
         fs::write(made.file("pem"), made.pair.cert.pem()).unwrap();
         fs::write(made.file("key"), made.pair.signing_key.serialize_pem()).unwrap();
         made

@@ -291,18 +291,22 @@ impl<'a> Flooder<'a> {
     /// Opens WebSockets over TLS, and gives how many of them echo once all are open.
     pub fn websockets(&self, count: usize) -> usize {
         let open = async |number| {
-            let stream = self.certificate.secure(dial(from(20, number), self.secure).await?, "http/1.1").await.ok()?;
-            let mut stream = BufReader::with_capacity(256, stream);
+            let stream = dial(from(20, number), self.secure).await.unwrap();
+            let mut stream = BufReader::with_capacity(256, self.certificate.secure(stream, "http/1.1").await.unwrap());
             let request = head_of("GET /socket\nConnection: Upgrade\nUpgrade: websocket");
-            stream.write_all(request.as_bytes()).await.ok()?;
-            read_head(&mut stream).await.ok()?.starts_with("HTTP/1.1 101").then_some(stream)
+            stream.write_all(request.as_bytes()).await.unwrap();
+            stream.flush().await.unwrap();
+            let head = read_head(&mut stream).await.unwrap();
+            assert!(head.starts_with("HTTP/1.1 101"), "{head}");
+            stream
         };
         self.run(async {
             let mut sockets: Vec<_> = stream::iter(0..count).map(open).buffer_unordered(AT_ONCE).collect().await;
             sleep(Duration::from_secs(2)).await;
             let mut echoed = 0;
-            for socket in sockets.iter_mut().flatten() {
+            for socket in &mut sockets {
                 let _ = socket.write_u8(7).await;
+                let _ = socket.flush().await;
                 echoed += usize::from(timeout(TIMEOUT, socket.read_u8()).await.is_ok_and(|byte| byte.is_ok()));
             }
             echoed

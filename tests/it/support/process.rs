@@ -65,9 +65,13 @@ pub struct Process {
 
 impl Process {
     pub fn spawn(command: &mut Command) -> Self {
+        Self::spawn_reading(command, Stdio::null())
+    }
+
+    pub fn spawn_reading(command: &mut Command, input: Stdio) -> Self {
         let output = NamedTempFile::new().unwrap();
         let file = || File::options().append(true).open(output.path()).unwrap();
-        let child = command.stdin(Stdio::null()).stdout(file()).stderr(file()).spawn();
+        let child = command.stdin(input).stdout(file()).stderr(file()).spawn();
         Self { child: child.unwrap_or_else(|error| panic!("{command:?}: {error}")), output }
     }
 
@@ -108,21 +112,19 @@ impl Process {
     }
 
     pub fn try_memory(&self, field: &str) -> Option<u64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).ok()?;
-        Some(
-            1024 * status
-                .lines()
-                .find(|line| line.starts_with(field))?
-                .split_whitespace()
-                .nth(1)?
-                .parse::<u64>()
-                .ok()?,
-        )
+        process_memory(self.id(), field)
     }
 
     pub fn descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count()
     }
+}
+
+/// A field of `/proc/PID/status`, in bytes.
+pub fn process_memory(id: u32, field: &str) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{id}/status")).ok()?;
+    let line = status.lines().find(|line| line.starts_with(field))?;
+    Some(1024 * line.split_whitespace().nth(1)?.parse::<u64>().ok()?)
 }
 
 pub fn nginx_command(folder: &Path, http: &str) -> Command {
