@@ -1,7 +1,8 @@
 //! Mixed traffic for a long time, while the configuration reloads and the app and Redis restart.
 //!
 //! `cargo bench --bench soak` runs for 30 minutes, and `-- MINUTES` for so many. One node counts in
-//! memory and one in Redis. The app checks the limit for itself.
+//! memory and one in Redis. The app checks the limit for itself. A third node
+//! meanwhile takes one flood after another, in little memory.
 
 #![allow(clippy::unwrap_used)]
 
@@ -112,6 +113,31 @@ fn visit(kind: usize, node: usize, proxy: &Proxy, certificate: &Certificate, ran
     }
 }
 
+/// Sends every flood in turn and then all together, over and over, while a polite client is served.
+fn flood_until(end: Duration) {
+    const MAX_MEMORY: u64 = 96_000_000;
+    let app = BusyApp::start();
+    let certificate = Certificate::new("localhost");
+    let node =
+        Proxy::start(&flooded_config(&format!("max_memory = {MAX_MEMORY}; threads = 2; {ADMIN}"), &app, &certificate));
+    let mut rounds = 0;
+    let asked = with_a_polite_client(node.address, node.admin_address(), || {
+        for floods in Flood::ALL.chunks(1).chain([&Flood::ALL[..]]).cycle().take_while(|_| START.elapsed() < end) {
+            let mut flooder = Flooder::new(node.address, node.tls_address(), &certificate);
+            flooder.divisor = 3;
+            flooder.send(floods);
+            pause(2000);
+            rounds += 1;
+        }
+    });
+    eventually("the floods' connections end", || node.metric("connections") == 0.0);
+    let peak = node.process.memory("VmHWM");
+    println!("{rounds} floods, {asked} polite requests, at most {} MB", peak / 1_000_000);
+    assert!(peak < MAX_MEMORY);
+    assert!(node.metric("max_traffic_memory_bytes") > 30e6, "the limit recovers");
+    assert!(!node.process.output().contains("panicked"));
+}
+
 fn main() {
     let minutes: u64 = std::env::args().find_map(|word| word.parse().ok()).unwrap_or(30);
     let (length, witness, certificate) =
@@ -141,6 +167,7 @@ fn main() {
     let end = START.elapsed() + length;
 
     thread::scope(|scope| {
+        scope.spawn(|| flood_until(end));
         for client in 0..8 {
             let (nodes, certificate, answers) = (&nodes, &certificate, &answers);
             scope.spawn(move || {

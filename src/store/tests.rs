@@ -213,7 +213,7 @@ fn what_is_counted_after_a_handover_reaches_the_new_owner_once() {
 #[test]
 fn a_handover_under_load_neither_loses_nor_doubles_a_count() {
     let many = || {
-        let handle = handle("a", 1000, bucket("1/day", 100_000, 1));
+        let handle = handle("a", 1000, bucket("10/day", 100_000, 1));
         let store = Store::in_memory();
         store.set_tables(vec![handle.table.clone()]);
         (store, handle)

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use crate::support::*;
 
-const BUDGET: u64 = 1_000_000;
+const BUDGET: u64 = 100_000;
 
 /// The files and ports that one process after another uses.
 struct Site {
@@ -104,7 +104,7 @@ impl Site {
 }
 
 fn counting() -> String {
-    format!("rule.a = {{ limit = '1/day', burst = {BUDGET} }}")
+    format!("rule.a = {{ limit = '10/day', burst = {BUDGET} }}")
 }
 
 #[test]

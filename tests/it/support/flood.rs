@@ -14,7 +14,6 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::{StreamExt, future::join_all, stream};
-use socket2::SockRef;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest},
     net::{TcpListener, TcpSocket, TcpStream},
@@ -341,7 +340,9 @@ async fn dial(from: [u8; 4], to: SocketAddr) -> Option<TcpStream> {
     socket.set_send_buffer_size(SOCKET_BUFFER as u32).ok()?;
     socket.bind((from, 0).into()).ok()?;
     let stream = socket.connect(to).await.ok()?;
-    SockRef::from(&stream).set_tcp_nodelay(true).ok()?;
+    stream.set_nodelay(true).ok()?;
+    // Otherwise its close would wait behind an upload that is not being read.
+    stream.set_zero_linger().ok()?;
     Some(stream)
 }
 
