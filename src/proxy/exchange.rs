@@ -137,7 +137,7 @@ impl Exchange {
         let host = request.headers().get(header::HOST).cloned();
         let is_websocket = upstream::prepare_request(
             &mut request,
-            &self.client_hop(),
+            &self.client_hop(host.as_ref()),
             &pool.upstream.route,
             &generation.header_policy,
         );
@@ -176,11 +176,12 @@ impl Exchange {
         }
     }
 
-    fn client_hop(&self) -> ClientHop<'_> {
+    fn client_hop<'a>(&'a self, host: Option<&'a HeaderValue>) -> ClientHop<'a> {
         let peer = self.connection.peer;
         ClientHop {
             client: self.client.address,
             peer: peer.address,
+            host,
             peer_value: self.connection.per_connection.peer_value.get_or_init(|| upstream::address_value(peer.address)),
             is_trusted: self.current.generation.config.policy.client.trusted_proxies.contains(peer.address),
             is_secure: peer.is_secure,

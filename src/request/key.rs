@@ -1,7 +1,8 @@
 //! What a request is counted under, and its fingerprint.
 
-use std::{borrow::Cow, fmt, net::IpAddr, str::FromStr};
+use std::{borrow::Cow, cell::Cell, fmt, hash::BuildHasher, net::IpAddr, str::FromStr};
 
+use foldhash::fast::FixedState;
 use http::{HeaderName, header};
 use ipnet::IpNet;
 use percent_encoding::percent_decode;
@@ -13,6 +14,10 @@ use super::{Client, Facts, Needs, format_network, network, printable, same_param
 
 /// The IPv6 prefix that goes with an `ip/N` key: what one site is usually given.
 const SITE_PREFIX: u8 = 48;
+
+/// How many addresses' fingerprints a thread remembers. A page's requests come together, and most meet
+/// several rules by address.
+const RECENT_ADDRESSES: usize = 256;
 
 /// The kinds of [`KeyPart`] as they are written, for help and error messages.
 pub const KEY_KINDS: &str = "ip, ip/24, header:NAME, cookie:NAME, query:NAME, bearer, host, path or global";
@@ -296,8 +301,26 @@ enum Piece<'a> {
 pub struct Identity<'a>(SmallVec<[Piece<'a>; 1]>);
 
 impl Identity<'_> {
-    /// The fingerprint. Stored state is found by it, so this encoding must never change.
+    /// The fingerprint.
     pub fn key(&self) -> Key {
+        thread_local!(static RECENT: [Cell<Option<(IpAddr, Key)>>; RECENT_ADDRESSES] = const {
+            [const { Cell::new(None) }; RECENT_ADDRESSES]
+        });
+        let [Piece::Address(network)] = self.0[..] else { return self.hash() };
+        let address = network.addr();
+        RECENT.with(|recent| {
+            let slot = &recent[FixedState::default().hash_one(address) as usize % RECENT_ADDRESSES];
+            let key = match slot.get() {
+                Some((known, key)) if known == address => key,
+                _ => self.hash(),
+            };
+            slot.set(Some((address, key)));
+            key
+        })
+    }
+
+    /// Stored state is found by this, so its encoding must never change.
+    fn hash(&self) -> Key {
         let mut hasher = Sha256::new();
         let mut add = |kind: u8, bytes: &[u8]| {
             hasher.update([kind]);
@@ -329,6 +352,19 @@ impl Identity<'_> {
             [Piece::Address(network)] => format_network(*network),
             [Piece::Public(text)] if !text.is_empty() && printable(text.as_bytes()) == *text => text.to_string(),
             _ => self.key().to_string(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_remembered_fingerprint_is_that_of_its_own_address() {
+        for number in (0..4 * RECENT_ADDRESSES as u32).flat_map(|number| [number, number, number / 2]) {
+            let identity = Identity([Piece::Address(IpAddr::from(number.to_be_bytes()).into())].into());
+            assert_eq!(identity.key(), identity.hash());
         }
     }
 }

@@ -42,11 +42,15 @@ impl FramingCheck {
             };
             let line = &bytes[..end];
             bytes = &bytes[end + 1..];
-            if self.partial.is_empty() {
-                self.check_line(line)?;
-            } else {
+            if !self.partial.is_empty() {
                 let whole = [&std::mem::take(&mut self.partial), line].concat();
                 self.check_line(&whole)?;
+            } else if let Stage::Fields { last_was_framing, .. } = &mut self.stage
+                && is_plainly_another_field(line)
+            {
+                *last_was_framing = false;
+            } else {
+                self.check_line(line)?;
             }
         }
         Ok(())
@@ -77,6 +81,15 @@ impl FramingCheck {
             unchanged => unchanged,
         };
         Ok(())
+    }
+}
+
+/// A quick test that most lines pass. `Content-Length` has an L as its ninth letter.
+fn is_plainly_another_field(line: &[u8]) -> bool {
+    match line {
+        [b'C' | b'c', _, _, _, _, _, _, _, ninth, ..] => !matches!(ninth, b'L' | b'l'),
+        [first, ..] => first.is_ascii_alphabetic() && !matches!(first, b'T' | b't'),
+        [] => false,
     }
 }
 

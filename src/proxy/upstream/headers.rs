@@ -1,6 +1,6 @@
 //! The changes that HTTP requires of a gateway, in both directions.
 
-use std::{cell::Cell, collections::HashSet, net::IpAddr};
+use std::{collections::HashSet, net::IpAddr};
 
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version,
@@ -25,6 +25,8 @@ pub struct ClientHop<'a> {
     pub peer: IpAddr,
     /// [`address_value`] of the peer.
     pub peer_value: &'a HeaderValue,
+    /// The client's `Host`.
+    pub host: Option<&'a HeaderValue>,
     /// The peer is a trusted proxy.
     pub is_trusted: bool,
     /// The client speaks TLS.
@@ -68,24 +70,32 @@ pub fn prepare_request(
     let version = std::mem::replace(request.version_mut(), Version::HTTP_11);
     let has_body = !request.body().is_end_stream();
     let has_unsized_body = has_body && request.body().size_hint().exact().is_none();
-    let is_websocket = version == Version::HTTP_11
-        && request.method() == Method::GET
-        && !has_body
-        && names_websocket(request.headers());
+    let may_upgrade = version == Version::HTTP_11 && request.method() == Method::GET && !has_body;
     let needs_length = matches!(*request.method(), Method::POST | Method::PUT | Method::PATCH);
     let headers = request.headers_mut();
 
     let sets_forwarding = route.upstream.forwarded_headers;
     let keeps_forwarding = sets_forwarding && hop.is_trusted;
-    let has_trailers = Cell::new(false);
-    remove_hop_by_hop(headers, |name| {
-        has_trailers.update(|has| has || name == "trailer");
+    // One pass over the names is quicker than looking each of these up.
+    let mut has_trailers = false;
+    let mut has_upgrade = false;
+    let mut unwanted = SmallVec::new();
+    for name in headers.keys() {
+        has_trailers |= name == TRAILER;
+        has_upgrade |= name == UPGRADE;
+        let text = name.as_str();
         // We answer the expectation ourselves, as the body is first read.
-        name == "expect"
-            || (!keeps_forwarding && (is_forwarding(name, str::eq) || policy.ip_header == name))
-            || policy.is_disguised(name)
-    });
-    if has_trailers.get() {
+        if is_hop_by_hop(text)
+            || name == header::EXPECT
+            || (!keeps_forwarding && (is_forwarding(text, str::eq) || policy.ip_header == name))
+            || policy.is_disguised(text)
+        {
+            unwanted.push(name.clone());
+        }
+    }
+    let is_websocket = may_upgrade && has_upgrade && names_websocket(headers);
+    remove_with_connection_options(headers, unwanted);
+    if has_trailers {
         remove_guarded_trailers(headers, policy);
     }
 
@@ -137,7 +147,8 @@ pub fn prepare_response<B>(
 
     let mut length: Option<&HeaderValue> = None;
     let mut has_several_lengths = false;
-    let mut is_chunked = false;
+    let mut has_no_length = status == StatusCode::NO_CONTENT;
+    let mut unwanted = SmallVec::new();
     for (name, value) in headers.iter_mut() {
         match name.as_str() {
             "content-length" => {
@@ -148,10 +159,12 @@ pub fn prepare_response<B>(
                 if !split_tokens(value).all(|coding| coding.eq_ignore_ascii_case(b"chunked")) {
                     return Err(ProxyError::BadResponse("it uses a transfer coding other than chunked".into()));
                 }
-                is_chunked = true;
+                has_no_length = true;
+                unwanted.push(TRANSFER_ENCODING);
             }
             "location" => replace_with(value, |value| rewrite_location(value, upstream, host)),
             "refresh" => replace_with(value, |value| rewrite_refresh(value, upstream, host)),
+            other if is_hop_by_hop(other) => unwanted.push(name.clone()),
             _ => {}
         }
     }
@@ -168,8 +181,10 @@ pub fn prepare_response<B>(
         StatusCode::UPGRADE_REQUIRED => headers.get_all(UPGRADE).iter().cloned().collect(),
         _ => Vec::new(),
     };
-    let has_no_length = is_chunked || status == StatusCode::NO_CONTENT;
-    remove_hop_by_hop(headers, |name| has_no_length && name == "content-length");
+    if has_no_length {
+        unwanted.push(CONTENT_LENGTH);
+    }
+    remove_with_connection_options(headers, unwanted);
     if switches {
         offer_websocket(headers);
     }
@@ -205,10 +220,8 @@ fn offer_websocket(headers: &mut HeaderMap) {
     headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
 }
 
-/// Removes the headers that are about one connection, and those that `also` picks.
-fn remove_hop_by_hop(headers: &mut HeaderMap, also: impl Fn(&str) -> bool) {
-    let mut unwanted: SmallVec<[HeaderName; 4]> =
-        headers.keys().filter(|name| is_hop_by_hop(name.as_str()) || also(name.as_str())).cloned().collect();
+/// Removes `unwanted`, and the headers that `Connection` names. That is among them if it is there.
+fn remove_with_connection_options(headers: &mut HeaderMap, mut unwanted: SmallVec<[HeaderName; 4]>) {
     if unwanted.is_empty() {
         return;
     }
@@ -253,9 +266,11 @@ fn is_forwarding(name: &str, same: impl Fn(&str, &str) -> bool) -> bool {
 /// Sets the forwarding headers. Any that the request still has came from a trusted proxy.
 fn set_forwarding_headers(headers: &mut HeaderMap, hop: &ClientHop<'_>) {
     let mut chain = Vec::new();
-    for line in headers.get_all(&X_FORWARDED_FOR) {
-        chain.extend_from_slice(line.as_bytes());
-        chain.extend_from_slice(b", ");
+    if hop.is_trusted {
+        for line in headers.get_all(&X_FORWARDED_FOR) {
+            chain.extend_from_slice(line.as_bytes());
+            chain.extend_from_slice(b", ");
+        }
     }
     let forwarded_for = if chain.is_empty() {
         hop.peer_value.clone()
@@ -271,8 +286,8 @@ fn set_forwarding_headers(headers: &mut HeaderMap, hop: &ClientHop<'_>) {
         const { HeaderValue::from_static("http") }
     };
     headers.entry(&X_FORWARDED_PROTO).or_insert(proto);
-    if let Some(host) = headers.get(header::HOST).cloned() {
-        headers.entry(&X_FORWARDED_HOST).or_insert(host);
+    if let Some(host) = hop.host {
+        headers.entry(&X_FORWARDED_HOST).or_insert_with(|| host.clone());
     }
     let real_ip = if hop.client == hop.peer { hop.peer_value.clone() } else { address_value(hop.client) };
     headers.insert(&X_REAL_IP, real_ip);
