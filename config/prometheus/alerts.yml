@@ -35,6 +35,12 @@ groups:
         for: 10m
         annotations:
           summary: Over 80% of the connections are in use.
+      - alert: PenstockShortOfRoom
+        expr: >
+          increase(penstock_connections_evicted_total{state="active"}[15m]) > 0
+          or increase(penstock_turned_away_total[15m]) > 0
+        annotations:
+          summary: Requests were cut off or turned away for want of memory, descriptors or connections.
       - alert: PenstockDropsLogLines
         expr: increase(penstock_log_lines_dropped_total[15m]) > 0
         annotations:

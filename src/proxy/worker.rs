@@ -46,6 +46,7 @@ impl Worker {
         let latest = self.shared.generation.load();
         let mut current = self.current.borrow_mut();
         if !Arc::ptr_eq(&current.generation, &latest) {
+            current.pools.iter().for_each(|pool| pool.retire());
             *current = WorkerGeneration::new(latest.clone(), &self.idle_account);
         }
         current.clone()

@@ -38,8 +38,11 @@ impl Inherited {
 
     /// The listeners for clients, the plain ones first. It leaves only the admin port's socket.
     pub(super) fn take_listeners(&mut self, config: &Config) -> io::Result<Vec<Listener>> {
-        let secure = self.take_or_bind(config.tls.as_ref().map_or(&[], |tls| &tls.listen), true)?;
-        let admin_port = config.ports.admin.as_ref().map(|admin| admin.listen.port);
+        let secure = config.tls.as_ref().map_or(&[][..], |tls| &tls.listen);
+        let admin = config.ports.admin.as_ref().map(|admin| admin.listen);
+        self.check_addresses(&[&config.ports.listen, secure, admin.as_slice()].concat())?;
+        let secure = self.take_or_bind(secure, true)?;
+        let admin_port = admin.map(|admin| admin.port);
         let is_listed = |port| Some(port) == admin_port || config.ports.listen.iter().any(|listen| listen.port == port);
         // With a socket that the file does not name, it is the unit that says where to listen.
         let mut plain = if self.0.iter().all(|socket| is_listed(port_of(socket))) {
@@ -59,6 +62,24 @@ impl Inherited {
         }
         let bind = || Listener::bind(listen, &[], false).or_else(|_| Listener::bind_beside(listen));
         Ok(vec![when_free(bind)?])
+    }
+
+    /// A port that the file keeps to one address, as it does the admin port, must not be opened to more.
+    fn check_addresses(&self, listed: &[Listen]) -> io::Result<()> {
+        for socket in &self.0 {
+            let address = socket.local_addr()?;
+            let allows = |listen: &Listen| listen.address.is_none_or(|own| own.is_unspecified() || own == address.ip());
+            let same_port: Vec<Listen> =
+                listed.iter().copied().filter(|listen| listen.port == address.port()).collect();
+            if let Some(listen) = same_port.first()
+                && !same_port.iter().any(allows)
+            {
+                return Err(io::Error::other(format!(
+                    "the inherited socket listens on {address}, and the settings say {listen}: give both the same address"
+                )));
+            }
+        }
+        Ok(())
     }
 
     fn take_or_bind(&mut self, all: &[Listen], secure: bool) -> io::Result<Vec<Listener>> {

@@ -80,7 +80,8 @@ pub fn save(store: &Store, purpose: Purpose, now: Timestamp, output: &mut impl W
 
 fn save_table(table: &Table, purpose: Purpose, encoder: &mut Encoder<impl Write>) -> io::Result<()> {
     encoder.push(&Item::Rule { name: (&table.name).into(), state_id: (&table.state_id).into() })?;
-    let shards = if purpose == Purpose::Handover { table.allocate_shards() } else { table.shards() };
+    // A handover marks each shard, so an unused table needs some. Few keys are still to come.
+    let shards = if purpose == Purpose::Handover { table.shards_or_enough_for(|| 0) } else { table.shards() };
     let mut meters_saved = 0;
     for shard in shards {
         let shard = shard.lock();

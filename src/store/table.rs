@@ -133,9 +133,13 @@ impl Table {
         self.shards.get().map_or(&[], |shards| shards)
     }
 
-    pub(super) fn allocate_shards(&self) -> &[CachePadded<Mutex<Shard>>] {
-        self.shards
-            .get_or_init(|| (0..shards_for(self.max_keys.load(Relaxed))).map(|_| CachePadded::default()).collect())
+    fn allocate_shards(&self) -> &[CachePadded<Mutex<Shard>>] {
+        self.shards_or_enough_for(|| self.max_keys.load(Relaxed))
+    }
+
+    /// The shards, which are made for `keys` if there are none yet.
+    pub(super) fn shards_or_enough_for(&self, keys: impl FnOnce() -> usize) -> &[CachePadded<Mutex<Shard>>] {
+        self.shards.get_or_init(|| (0..shards_for(keys())).map(|_| CachePadded::default()).collect())
     }
 
     fn shard_index(&self, hash: u64) -> usize {

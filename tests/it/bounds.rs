@@ -1,5 +1,7 @@
 //! Memory and descriptors. The benchmarks and the container's test send these loads at their full size.
 
+use std::io::Write;
+
 use crate::support::*;
 
 #[test]
@@ -92,4 +94,35 @@ fn websockets_and_steady_downloads_are_left_alone() {
     let flooder = Flooder::new(proxy.address, proxy.tls_address(), &certificate);
     assert_eq!(flooder.websockets(1000), 1000);
     assert_eq!(flooder.steady_downloads(200), 200);
+}
+
+#[test]
+fn a_pool_that_a_reload_has_replaced_keeps_no_idle_connection() {
+    let app = App::start();
+    let config = format!("upstream = '{}'; threads = 1; {ADMIN}; {NO_LIMIT}", app.address);
+    let proxy = Proxy::start(&config);
+    let mut download = connect(proxy.address);
+    download.send("GET /?size=100000000000").head().unwrap();
+    let mut late = connect(proxy.address);
+    late.send("GET /?gate");
+    app.wait_for_running(1);
+    proxy.ask("GET /");
+    proxy.reload(&config);
+    eventually("the idle one is closed", || proxy.metric("descriptors") == 4.0);
+    app.open_gate();
+    late.read();
+    eventually("the late one is not kept", || proxy.metric("descriptors") == 3.0);
+}
+
+#[test]
+fn an_http2_client_that_never_stops_sending_is_still_timed_out() {
+    let app = App::start();
+    let certificate = Certificate::new("localhost");
+    let proxy =
+        Proxy::before(&app, &format!("{}; threads = 1; timeouts.header = '1s'; {NO_LIMIT}", certificate.config()));
+    let mut wire = certificate.connect(proxy.tls_address(), "localhost", "h2");
+    wire.write("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0");
+    let unknown_frames = b"\0\0\0\xee\0\0\0\0\0".repeat(100_000);
+    eventually("it is closed", || (0..20).any(|_| wire.0.get_mut().write_all(&unknown_frames).is_err()));
+    assert_eq!(proxy.status("GET /"), 200);
 }

@@ -160,11 +160,15 @@ fn with_no_state_file_the_admin_port_is_shared_only_with_a_process_that_drains()
 }
 
 /// Starts the binary as systemd does, with `socket` as its descriptor 3.
-fn activated(site: &Site, socket: &TcpListener) -> Process {
+fn activate(site: &Site, socket: &TcpListener) -> Process {
     let mut shell = command("sh -c");
     shell.args(["exec 3<&0 </dev/null; LISTEN_PID=$$ LISTEN_FDS=1 exec \"$0\"", BINARY]);
     shell.current_dir(&site.folder).env("STATE_DIRECTORY", site.folder.path());
-    let process = Process::spawn_reading(&mut shell, OwnedFd::from(socket.try_clone().unwrap()).into());
+    Process::spawn_reading(&mut shell, OwnedFd::from(socket.try_clone().unwrap()).into())
+}
+
+fn activated(site: &Site, socket: &TcpListener) -> Process {
+    let process = activate(site, socket);
     process.wait_for("listening on http://");
     process
 }
@@ -188,6 +192,15 @@ fn with_an_inherited_socket_a_restart_refuses_no_connection_and_loses_no_count()
     assert!(!first.has_exited());
     site.assert_no_count_is_lost();
     drop(download);
+}
+
+#[test]
+fn an_inherited_socket_on_another_address_than_the_files_is_an_error() {
+    let socket = TcpListener::bind("127.0.0.2:0").unwrap();
+    let site = Site::new(local(socket.local_addr().unwrap().port()), NO_LIMIT);
+    let mut process = activate(&site, &socket);
+    assert!(!process.wait().success());
+    assert!(process.output().contains("give both the same address"), "{}", process.output());
 }
 
 #[test]

@@ -96,15 +96,17 @@ fn every_sample_fits_the_schema_and_a_misspelling_does_not() {
 
 #[test]
 #[ignore = "needs systemd-analyze"]
-fn systemd_accepts_the_unit() {
+fn systemd_accepts_the_units() {
     let folder = tempfile::TempDir::new().unwrap();
     let unit = fs::read_to_string(source("config/systemd/penstock.service"))
         .unwrap()
         .replace("/usr/local/bin/penstock", BINARY);
     fs::write(folder.path().join("penstock.service"), unit).unwrap();
-    let output = command("systemd-analyze verify").arg(folder.path().join("penstock.service")).output().unwrap();
+    fs::copy(source("config/systemd/penstock.socket"), folder.path().join("penstock.socket")).unwrap();
+    let units = ["penstock.service", "penstock.socket"].map(|name| folder.path().join(name));
+    let output = command("systemd-analyze verify").args(units).output().unwrap();
     assert!(output.status.success(), "{}", both_outputs(&output));
-    assert!(!both_outputs(&output).contains("penstock.service"), "{}", both_outputs(&output));
+    assert!(!both_outputs(&output).contains("penstock.s"), "{}", both_outputs(&output));
 }
 
 #[test]

@@ -1,5 +1,5 @@
 //! What things take, in bytes. Hyper and rustls do not say, so these come from measuring resident
-//! memory: the benchmark's `counted` row puts each beside what is really taken.
+//! memory: the benchmark's `counted` row puts their sums beside what is really taken.
 
 const KB: usize = 1024;
 

@@ -97,17 +97,21 @@ pub(super) async fn serve<H: Handler>(
 ) {
     let account = admitted.account.clone();
     let registration = account.register().await;
-    let connection = {
-        let mut serving = pin!(serve_until_closed(handler, open, tls, admitted, &registration));
+    let mut connection = Weak::new();
+    {
+        let mut serving = pin!(serve_until_closed(handler, open, tls, admitted, &registration, &mut connection));
         poll_fn(|cx| {
             if account.must_pause() {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
-            serving.as_mut().poll(cx)
+            let was_evicted = registration.is_evicted();
+            let polled = serving.as_mut().poll(cx);
+            // All others wait for an evicted connection. So it has one turn to end well, or to be spared.
+            if was_evicted && registration.is_evicted() { Poll::Ready(()) } else { polled }
         })
-        .await
-    };
+        .await;
+    }
     if registration.is_evicted() {
         // Its streams, and its connections to apps, end in tasks of their own.
         yield_now().await;
@@ -119,14 +123,15 @@ pub(super) async fn serve<H: Handler>(
     }
 }
 
-/// Gives the connection back, which lives on while any of its requests does.
+/// `opened_as` is set to the connection, which lives on while any of its requests does.
 async fn serve_until_closed<H: Handler>(
     handler: Rc<H>,
     open: impl AsyncFnOnce(&Config) -> Option<Opened>,
     tls: bool,
     Admitted { account, descriptor: _descriptor, count }: Admitted,
     registration: &Registration,
-) -> Weak<Connection<H>> {
+    opened_as: &mut Weak<Connection<H>>,
+) {
     let _memory = account.memory(sizes::CONNECTION + if tls { sizes::TLS } else { 0 });
     let config = handler.config();
     let state = Rc::new(ConnectionState::new(&account));
@@ -137,7 +142,7 @@ async fn serve_until_closed<H: Handler>(
         opened = open(&config) => opened,
         () = timer.expired() => None,
     };
-    let Some(Opened { stream, peer, is_http2 }) = opened else { return Weak::new() };
+    let Some(Opened { stream, peer, is_http2 }) = opened else { return };
     // A PROXY header may have named another peer.
     account.set_client(bounded_client(peer.address, &config));
     if config.policy.client.trusted_proxies.contains(peer.address) {
@@ -147,12 +152,12 @@ async fn serve_until_closed<H: Handler>(
     drop(config);
     let socket = Socket::new(stream, state.clone());
     let connection = Rc::new(Connection::new(handler, peer, account, state, count));
+    *opened_as = Rc::downgrade(&connection);
     if is_http2 {
         Box::pin(http2::serve(socket, &connection, &mut timer)).await;
     } else {
         http1::serve(socket, &connection, &mut timer).await;
     }
-    Rc::downgrade(&connection)
 }
 
 /// Requests that are followed after their client has gone still take room, so they can still be evicted.

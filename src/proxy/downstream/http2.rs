@@ -27,7 +27,7 @@ const CONNECTION_WINDOW: u32 = 4 * 1024 * 1024;
 /// The slowest client, in bytes a second, that gets to take all that the kernel holds for it before an
 /// idle connection is closed. Anything that it sent after the close would have that discarded.
 const SLOWEST_CLIENT: u64 = 32 * 1024;
-const KERNEL_BUFFER: u64 = 256 * 1024;
+const KERNEL_BUFFER: u64 = 128 * 1024;
 
 pub async fn serve<H: Handler>(socket: Socket, connection: &Rc<Connection<H>>, timer: &mut ConnectionTimer<'_>) {
     let state = &connection.state;

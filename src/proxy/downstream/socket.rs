@@ -15,16 +15,21 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use super::state::ConnectionState;
 use crate::proxy::transport::Io;
 
+/// After reading so much without waiting, a connection lets the thread's others run. Tokio would
+/// allow megabytes, which as tiny HTTP/2 frames take tens of milliseconds.
+const BYTES_IN_A_TURN: usize = 64 * 1024;
+
 pub struct Socket {
     stream: Box<dyn Io>,
     /// Bytes that were read, and are to be read again.
     pub unread: Bytes,
     pub state: Rc<ConnectionState>,
+    read_in_turn: usize,
 }
 
 impl Socket {
     pub fn new(stream: Box<dyn Io>, state: Rc<ConnectionState>) -> Self {
-        Self { stream, unread: Bytes::new(), state }
+        Self { stream, unread: Bytes::new(), state, read_in_turn: 0 }
     }
 
     /// Has it close with a reset. To an HTTP/1.0 client, a plain close is the end of a whole body.
@@ -67,6 +72,11 @@ impl Socket {
 
 impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if self.read_in_turn >= BYTES_IN_A_TURN {
+            self.read_in_turn = 0;
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         let before = buffer.filled().len();
         if !self.unread.is_empty() {
             let length = self.unread.len().min(buffer.remaining());
@@ -76,10 +86,13 @@ impl AsyncRead for Socket {
                 self.unread = Bytes::new();
             }
         } else if Pin::new(&mut self.stream).poll_read(cx, buffer)?.is_pending() {
+            self.read_in_turn = 0;
             self.state.on_read_blocked();
             return Poll::Pending;
         }
-        self.state.on_read(buffer.filled().len() - before);
+        let length = buffer.filled().len() - before;
+        self.read_in_turn += length;
+        self.state.on_read(length);
         Poll::Ready(Ok(()))
     }
 }

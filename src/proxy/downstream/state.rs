@@ -104,10 +104,9 @@ impl ConnectionState {
 
     pub fn on_read(&self, length: usize) {
         self.read_is_blocked.set(false);
-        if self.body_is_unread.get() {
+        if self.body_is_unread.get() && self.busy.get() > 0 {
             self.uploaded.update(|bytes| bytes + length as u64);
-        }
-        if self.is_http2.get() || self.busy.get() == 0 {
+        } else if self.is_http2.get() || self.busy.get() == 0 {
             self.head_bytes.update(|bytes| MAX_HEAD_BYTES.min(bytes + length));
             if self.head_bytes.get() > FIRST_BUFFER / 2 {
                 // The buffer grows by doubling.

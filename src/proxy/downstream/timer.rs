@@ -5,7 +5,10 @@
 
 use std::{future::poll_fn, rc::Rc, sync::Arc, task::Poll, time::Duration};
 
-use tokio::time::{Instant, sleep_until};
+use tokio::{
+    task::coop::unconstrained,
+    time::{Instant, sleep_until},
+};
 
 use super::{
     limits::ConnectionLimits,
@@ -102,7 +105,8 @@ impl<'a> ConnectionTimer<'a> {
     /// Waits for the next alarm. It may be dropped and called again.
     pub async fn alarm(&mut self) -> Alarm {
         loop {
-            let woken_by = self.sleep_until(self.next_check).await;
+            // A client that never stops sending uses up each of the task's turns, and would never be timed out.
+            let woken_by = unconstrained(self.sleep_until(self.next_check)).await;
             if let Some(alarm) = self.check(woken_by) {
                 return alarm;
             }

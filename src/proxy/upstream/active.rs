@@ -23,7 +23,7 @@ pub struct ActiveUpstream {
     pub(super) clock: Clock,
     queue: Arc<FairQueue>,
     /// One for each of the route's members.
-    members: Vec<MemberState>,
+    members: Vec<Arc<MemberState>>,
 }
 
 #[derive(Default)]
@@ -34,14 +34,19 @@ pub struct UpstreamStats {
 }
 
 impl ActiveUpstream {
-    /// The queue and the metrics carry over from `previous`, which had this route's name before a reload.
+    /// The queue, the metrics and members' addresses carry over from `previous`, which had this route's name before a reload.
     pub fn new(route: Route, timeouts: Timeouts, clock: Clock, previous: Option<&Self>) -> Self {
         let (queue, stats) = match previous {
             Some(previous) => (previous.queue.clone(), previous.stats.clone()),
             None => (Arc::new(FairQueue::new(clock)), Arc::default()),
         };
         queue.resize(route.upstream.concurrency.unwrap_or(usize::MAX), route.upstream.queue);
-        let members = route.upstream.members.iter().map(|_| MemberState::default()).collect();
+        let state_of = |member| {
+            let previous = previous?;
+            let index = previous.settings().members.iter().position(|known| known == member)?;
+            Some(previous.members[index].clone())
+        };
+        let members = route.upstream.members.iter().map(|member| state_of(member).unwrap_or_default()).collect();
         Self { route, stats, timeouts, clock, queue, members }
     }
 

@@ -33,12 +33,14 @@ pub struct Pool {
     current_member: Cell<usize>,
     /// Holds the connections while they are idle.
     account: Rc<Account>,
+    /// A reload has replaced it, so no new request will take a connection from it.
+    is_retired: Cell<bool>,
 }
 
 impl Pool {
     pub fn new(upstream: Arc<ActiveUpstream>, account: Rc<Account>) -> Self {
         let idle = (0..upstream.member_count()).map(|_| Vec::new()).collect();
-        Self { upstream, idle: RefCell::new(idle), current_member: Cell::new(0), account }
+        Self { upstream, idle: RefCell::new(idle), current_member: Cell::new(0), account, is_retired: Cell::new(false) }
     }
 
     /// Moves on to the next member that is up, and gives an idle connection to it if there is one.
@@ -85,11 +87,17 @@ impl Pool {
     /// Keeps a connection for another request, unless it is old or there are enough.
     pub(super) fn put_idle(&self, mut connection: UpstreamConnection, idle_since: Timestamp) {
         let idle = &mut self.idle.borrow_mut()[connection.member];
-        if idle.len() < MAX_IDLE && idle_since < connection.opened + MAX_AGE {
+        if !self.is_retired.get() && idle.len() < MAX_IDLE && idle_since < connection.opened + MAX_AGE {
             connection.idle_since = idle_since;
             connection.socket.move_to(&self.account);
             idle.push(connection);
         }
+    }
+
+    /// It lives on for as long as its last response, and must not keep connections that nothing would close.
+    pub fn retire(&self) {
+        self.is_retired.set(true);
+        self.close_all_idle();
     }
 
     pub fn close_all_idle(&self) {
