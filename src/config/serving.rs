@@ -124,7 +124,7 @@ pub(super) fn parse_size(text: &str) -> Option<u64> {
 pub(super) fn max_memory(node: Node<'_>) -> Option<usize> {
     const LEAST: u64 = 32_000_000;
     let bytes = node.with(|text| parse_size(text).ok_or("a size is written as \"256MB\" or \"1GiB\""))?;
-    node.require(bytes >= LEAST, "`max_memory` is at least \"32MB\"; a number with no unit is bytes")?;
+    node.require(bytes >= LEAST, format!("this is {bytes} bytes, and `max_memory` is at least \"32MB\""))?;
     Some(bytes.try_into().unwrap_or(usize::MAX))
 }
 

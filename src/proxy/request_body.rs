@@ -28,8 +28,7 @@ use super::{
 /// How much is read before the request has anywhere to go.
 const READ_AHEAD: usize = 64 * 1024;
 
-/// What an HTTP/2 client may send on one stream before it is read. It is a small part of the
-/// connection's window, so that a few uploads which are being held do not stop the others.
+/// What an HTTP/2 client may send on one stream before it is read.
 pub const STREAM_WINDOW: u32 = 256 * 1024;
 
 /// How long the rest of an unwanted body is taken on HTTP/2, before its stream is reset.

@@ -64,3 +64,11 @@ pub fn set_tcp_options(socket: SockRef<'_>) -> io::Result<()> {
         &TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10)).with_retries(4),
     )
 }
+
+/// Keeps the kernel's buffers for a socket small. Left alone, they can grow to megabytes.
+pub fn shrink_buffers(stream: &TcpStream) {
+    let socket = SockRef::from(stream);
+    let _ = socket.set_recv_buffer_size(24 * 1024);
+    #[cfg(target_os = "linux")]
+    let _ = socket.set_tcp_notsent_lowat(8 * 1024);
+}

@@ -127,6 +127,10 @@ fn report(before: &Generation, after: &Generation) {
     for name in removed.keys() {
         tracing::info!("rule {name} removed");
     }
+    let memory = after.memory.to_string();
+    if memory != before.memory.to_string() {
+        tracing::info!("memory: {memory}");
+    }
     let known = HashSet::<String>::from_iter(before.warnings());
     for warning in after.warnings().iter().filter(|warning| !known.contains(*warning)) {
         tracing::warn!("{warning}");

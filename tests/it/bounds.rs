@@ -21,6 +21,7 @@ fn check_says_how_memory_is_divided_and_the_proxy_keeps_to_that() {
     assert!(proxy.metric("max_traffic_memory_bytes") <= part("traffic_bytes") as f64);
     proxy.reload(&config.replace("64MB", "1GB"));
     assert_eq!(proxy.metric("max_memory_bytes"), 1e9);
+    assert!(proxy.process.output().contains("memory: up to 1.0 GB"));
 }
 
 #[test]

@@ -213,3 +213,23 @@ async fn shutdown_waits_for_the_end_of_an_answer_that_http2_has_buffered() {
     assert!(received == 70_000);
     assert!(proxy.process.wait().success());
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn uploads_that_are_not_being_read_do_not_stop_another_on_their_connection() {
+    let held = "rule.a = { match.path = '/held', limit = '1/min', algorithm = 'leaky-bucket', max_wait = '9h' }";
+    let (_app, certificate, proxy) = serving(&format!("{ADMIN}; {held}"));
+    proxy.ask("GET /held");
+    let sender = certificate.http2(proxy.tls_address()).await;
+    let upload = |mut sender: h2::client::SendRequest<Bytes>, request| {
+        let (answer, mut body) = sender.send_request(http2_request(request), false).unwrap();
+        body.send_data(vec![0; 1_000_000].into(), true).unwrap();
+        tokio::spawn(answer)
+    };
+    for _ in 0..99 {
+        upload(sender.clone().ready().await.unwrap(), "POST /held");
+    }
+    eventually("they are held", || proxy.metric("held_requests") == 99.0);
+    let answer = upload(sender.ready().await.unwrap(), "POST /");
+    let answer = tokio::time::timeout(TIMEOUT / 2, answer).await.unwrap().unwrap().unwrap();
+    assert_eq!(answer.headers()["x-received"], "1000000");
+}

@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     holder::{Holder, Standing},
+    monitor::release_free_memory,
     ranking::{Claimant, Room},
     resource::Resource,
     totals::Capacity,
@@ -79,6 +80,9 @@ impl ThreadCapacity {
     /// Brings the shared count up to date, and the limit on it.
     pub fn report(&self) {
         self.shared.add(Resource::Memory, self.unreported_memory.take());
+        if self.shared.is_lowered() {
+            release_free_memory();
+        }
         self.shared.measure();
     }
 
@@ -153,6 +157,10 @@ impl Account {
     pub async fn register(self: &Rc<Self>) -> Registration {
         self.holder.set_task(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
         Registration { account: self.clone(), id: self.thread.shared.register(self.holder.clone()) }
+    }
+
+    pub fn sockets_are_tight(&self) -> bool {
+        self.thread.shared.sockets_are_tight()
     }
 
     pub fn set_client(&self, client: Option<IpNet>) {

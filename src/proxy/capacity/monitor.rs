@@ -19,6 +19,19 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// However much else is resident, traffic keeps one part in so many of its share.
 const LEAST_PART: usize = 8;
 
+/// Socket buffers do go when connections are closed, so for their sake traffic keeps only this.
+const LEAST_FOR_SOCKETS: usize = 1_000_000;
+
+/// Sockets get small buffers once theirs take one part in so many of the ceiling.
+const TIGHT_PART: usize = 16;
+
+/// What a measurement has found.
+pub struct Reading {
+    /// For counted memory.
+    pub limit: usize,
+    pub sockets_are_tight: bool,
+}
+
 pub struct Monitor {
     traffic: usize,
     /// For resident memory.
@@ -35,31 +48,39 @@ impl Monitor {
         Self { traffic: plan.traffic, ceiling: plan.ceiling(), sockets, due_at: Instant::now() }
     }
 
-    /// The limit for counted memory, of which `counted` is in use. `None` if it is too soon to say.
-    pub fn limit(&mut self, counted: usize) -> Option<usize> {
+    /// Measures, given that `counted` is in use. `None` if it is too soon for that.
+    pub fn read(&mut self, counted: usize) -> Option<Reading> {
         let now = Instant::now();
         if now < self.due_at {
             return None;
         }
-        let mut room = self.room()?;
-        if room < 0 {
-            // The allocator keeps what has been freed for a while, and nobody is to be closed for that.
-            mimalloc::collect(true);
-            room = self.room()?;
+        let mut resident = resident_memory()?;
+        if resident > self.ceiling {
+            // Nobody is to be closed for what has been freed already.
+            release_free_memory();
+            resident = resident_memory()?;
         }
-        let until_full = Duration::from_millis((room.max(0).cast_unsigned() / FASTEST_GROWTH) as u64 + 1);
-        self.due_at = now + until_full.min(LONGEST_PAUSE);
-        Some(counted.saturating_add_signed(room).clamp(self.traffic / LEAST_PART, self.traffic))
+        let limit_below = |ceiling: usize, used: usize| counted.saturating_add(ceiling).saturating_sub(used);
+        let mut limit = limit_below(self.ceiling, resident).clamp(self.traffic / LEAST_PART, self.traffic);
+        let mut room = self.ceiling.saturating_sub(resident);
+        let mut sockets_are_tight = false;
+        if let Some((sockets, ceiling)) = &self.sockets {
+            let buffers = sockets.bytes().unwrap_or(0);
+            limit = limit.min(limit_below(*ceiling, resident + buffers).max(LEAST_FOR_SOCKETS));
+            room = room.min(ceiling.saturating_sub(resident + buffers));
+            sockets_are_tight = buffers > ceiling / TIGHT_PART;
+        }
+        self.due_at = now + Duration::from_millis((room / FASTEST_GROWTH) as u64 + 1).min(LONGEST_PAUSE);
+        Some(Reading { limit, sockets_are_tight })
     }
 
-    /// The bytes that are left below the nearer ceiling.
-    fn room(&self) -> Option<isize> {
-        let left = |ceiling: usize, used: usize| ceiling.checked_signed_diff(used).unwrap_or(isize::MAX);
-        let resident = resident_memory()?;
-        let mut room = left(self.ceiling, resident);
-        if let Some((sockets, ceiling)) = &self.sockets {
-            room = room.min(left(*ceiling, resident + sockets.bytes().unwrap_or(0)));
-        }
-        Some(room)
+    /// The limit while nothing else takes its room.
+    pub fn full_limit(&self) -> usize {
+        self.traffic
     }
+}
+
+/// Gives the system back what the allocator has kept, of this thread's memory and of what all share.
+pub fn release_free_memory() {
+    mimalloc::collect(true);
 }

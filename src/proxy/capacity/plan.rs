@@ -98,21 +98,25 @@ impl MemoryPlan {
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         if self.total() > self.max_memory {
-            let fix = if self.max_keys_is_written { "Lower `max_keys`" } else { "Have fewer rules or `threads`" };
+            let fix = if self.max_keys_is_written && self.keys > self.traffic {
+                "Lower `max_keys`"
+            } else {
+                "Have fewer rules or `threads`"
+            };
             warnings.push(format!(
-                "with {} keys for each rule, Penstock may take {}, which is over `max_memory` ({}). {fix}, or give it \
-                 more memory.",
-                self.max_keys,
+                "Penstock may take {}, which is over `max_memory` ({}). {fix}, or give it more memory.",
                 size(self.total()),
                 size(self.max_memory)
             ));
         }
-        if let Some(limit) = self.machine.container_limit
-            && self.max_memory > limit
-        {
+        let (available, whose) = match self.machine.container_limit {
+            Some(limit) => (limit, "container's limit of"),
+            None => (self.machine.memory, "machine's"),
+        };
+        if self.max_memory > available {
             warnings.push(format!(
-                "`max_memory` is over the container's limit of {}, so a flood can have Penstock killed. Leave it out.",
-                size(limit)
+                "`max_memory` is over the {whose} {}, so a flood can have Penstock killed. Lower it, or leave it out.",
+                size(available)
             ));
         }
         warnings

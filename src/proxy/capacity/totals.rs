@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -37,6 +37,7 @@ pub struct Capacity {
     closing: AtomicUsize,
     registry: Mutex<Registry>,
     monitor: Mutex<Option<Monitor>>,
+    sockets_are_tight: AtomicBool,
     /// In the order of [`Standing::ALL`].
     evicted: [AtomicU64; Standing::ALL.len()],
     pub connections_turned_away: AtomicU64,
@@ -75,11 +76,21 @@ impl Capacity {
         // Memory that is about to be freed would be mistaken for memory that nothing accounts for.
         if !self.is_closing_any()
             && let Some(mut monitor) = self.monitor.try_lock()
-            && let Some(limit) = monitor.as_mut().and_then(|monitor| monitor.limit(self.used(Resource::Memory)))
-            && limit != self.limit(Resource::Memory)
+            && let Some(reading) = monitor.as_mut().and_then(|monitor| monitor.read(self.used(Resource::Memory)))
         {
-            self.set_limit(Resource::Memory, limit);
+            self.set_limit(Resource::Memory, reading.limit);
+            self.sockets_are_tight.store(reading.sockets_are_tight, Relaxed);
         }
+    }
+
+    /// Whether the limit on memory has been lowered for what is resident.
+    pub(super) fn is_lowered(&self) -> bool {
+        self.monitor.lock().as_ref().is_some_and(|monitor| self.limit(Resource::Memory) < monitor.full_limit())
+    }
+
+    /// Whether new sockets are to have small buffers, because the container is charged for those.
+    pub fn sockets_are_tight(&self) -> bool {
+        self.sockets_are_tight.load(Relaxed)
     }
 
     /// The connections that have been closed to make room, by what they were doing.

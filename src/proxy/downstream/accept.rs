@@ -30,7 +30,10 @@ use super::{
 };
 use crate::{
     config::Config,
-    proxy::capacity::{Registration, Standing, sizes},
+    proxy::{
+        capacity::{Registration, Standing, sizes},
+        transport::shrink_buffers,
+    },
     request::canonical,
 };
 
@@ -68,6 +71,9 @@ async fn start_connection<H: Handler>(handler: Rc<H>, stream: TcpStream, peer: I
     let account = handler.capacity().open_account(client);
     match handler.connection_limits().acquire(account, client, config.max_connections_per_ip).await {
         Ok(admitted) => {
+            if admitted.account.sockets_are_tight() {
+                shrink_buffers(&stream);
+            }
             let told = handler.clone();
             let open = async move |config: &Config| {
                 handshake(stream, peer, tls, config, || told.on_unexpected_proxy_header(peer)).await

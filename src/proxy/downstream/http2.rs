@@ -22,7 +22,9 @@ use super::{
 };
 use crate::proxy::{capacity::sizes, request_body::STREAM_WINDOW, transport::MAX_BUFFER};
 
-const CONNECTION_WINDOW: u32 = 4 * 1024 * 1024;
+/// Room for every stream's window. With less, uploads that the app is not reading yet could use it all,
+/// and those that it is reading would never end. What each stream holds is counted on its own.
+const CONNECTION_WINDOW: u32 = MAX_STREAMS * STREAM_WINDOW;
 
 /// The slowest client, in bytes a second, that gets to take all that the kernel holds for it before an
 /// idle connection is closed. Anything that it sent after the close would have that discarded.

@@ -10,7 +10,7 @@ use std::{
 use super::{active::ActiveUpstream, connection::UpstreamConnection, socket::SocketState};
 use crate::{
     algorithm::{SECOND, Span, Timestamp},
-    proxy::{capacity::Account, error::ProxyError},
+    proxy::{capacity::Account, error::ProxyError, transport::shrink_buffers},
 };
 
 /// The most idle connections that a thread keeps to one member.
@@ -69,6 +69,11 @@ impl Pool {
         for member in order {
             match self.upstream.connect(member).await {
                 Ok(stream) => {
+                    if account.sockets_are_tight()
+                        && let Some(tcp) = stream.tcp()
+                    {
+                        shrink_buffers(tcp);
+                    }
                     let started = UpstreamConnection::start(stream, socket, member, self.upstream.clock.now()).await;
                     return started.map_err(|error| ProxyError::Unreachable(io::Error::other(error)));
                 }
