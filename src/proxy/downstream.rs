@@ -4,6 +4,7 @@
 
 mod accept;
 mod connection;
+mod encrypted;
 mod handshake;
 mod head;
 mod http1;

@@ -49,6 +49,45 @@ fn floods_stay_under_max_memory_and_leave_room_for_others_and_a_refused_key_refu
     });
 }
 
+#[test]
+fn an_unfinished_tls_message_is_counted() {
+    let app = App::start();
+    let certificate = Certificate::new("localhost");
+    let proxy =
+        Proxy::before(&app, &format!("{}; timeouts.header = '5min'; {ADMIN}; {NO_LIMIT}", certificate.config()));
+    let hello = [&b"\x01\0\xff\0"[..], &[0; 47_996]].concat();
+    let mut wire = connect(proxy.tls_address());
+    for record in hello.chunks(16_000) {
+        wire.write(b"\x16\x03\x01\x3e\x80").write(record);
+    }
+    eventually("it is counted", || proxy.metric("traffic_memory_bytes") > 96_000.0);
+}
+
+/// Each small part of a held body keeps the whole buffer that it was read into, which nothing counts.
+#[test]
+fn memory_that_is_not_counted_is_found_by_measuring() {
+    fn frame(kind: u8, flags: u8, stream: u8, payload: &[u8]) -> Vec<u8> {
+        [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags, 0, 0, 0, stream], payload].concat()
+    }
+    let app = App::start();
+    let certificate = Certificate::new("localhost");
+    let held = "rule.a = { match.path = '/held', limit = '1/min', algorithm = 'leaky-bucket', max_wait = '9h' }";
+    let proxy = Proxy::before(&app, &format!("max_memory = '80MB'; threads = 2; {}; {held}", certificate.config()));
+    proxy.ask("GET /held");
+    let post = frame(1, 4, 1, b"\x83\x87\x04\x05/held\x01\x01a\0\x06expect\x0c100-continue");
+    let parts = [frame(0, 0, 1, &[0; 256]), frame(0xee, 0, 0, &[0; 16_000])].concat().repeat(1000);
+    let open = |_| {
+        let mut wire = certificate.connect(proxy.tls_address(), "localhost", "h2");
+        wire.write("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").write(frame(4, 0, 0, b"")).write(frame(4, 1, 0, b""));
+        wire.write(&post).write(&parts);
+        wire
+    };
+    let _open: Vec<_> = (0..15).map(open).collect();
+    assert_eq!(proxy.status("GET /"), 200);
+    assert!(proxy.process.output().contains("short of memory"));
+    assert!(proxy.process.memory("VmHWM") < 80_000_000, "{}", proxy.process.memory("VmHWM"));
+}
+
 fn with_descriptors(count: usize, config: &str) -> Proxy {
     let folder = folder_with(config);
     let mut shell = command("sh -c");

@@ -163,6 +163,10 @@ impl Account {
         self.thread.shared.sockets_are_tight()
     }
 
+    pub fn on_first_request(&self) {
+        self.holder.change(|summary| summary.has_made_request = true);
+    }
+
     pub fn set_client(&self, client: Option<IpNet>) {
         self.holder.change(|summary| summary.client = client);
     }

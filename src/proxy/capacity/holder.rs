@@ -44,6 +44,7 @@ pub struct Summary {
     pub client: Option<IpNet>,
     pub standing: Standing,
     pub since: Instant,
+    pub has_made_request: bool,
 }
 
 impl Standing {
@@ -61,7 +62,7 @@ impl Standing {
 
 impl Holder {
     pub fn new(client: Option<IpNet>) -> Self {
-        let summary = Summary { client, standing: Standing::Active, since: Instant::now() };
+        let summary = Summary { client, standing: Standing::Active, since: Instant::now(), has_made_request: false };
         let status = Status { summary, evicted_as: None, task: Waker::noop().clone() };
         Self { held: PerResource::default(), is_evicted: false.into(), status: status.into() }
     }

@@ -16,11 +16,12 @@ use super::{
 const FASTEST_GROWTH: usize = 2_000_000;
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
-/// However much else is resident, traffic keeps one part in so many of its share.
-const LEAST_PART: usize = 8;
+/// The lowest limit: room for a few requests. It is low because a client that has found a way to hold far
+/// more than is counted must still be closed.
+const LEAST_LIMIT: usize = 256 * 1024;
 
-/// Socket buffers do go when connections are closed, so for their sake traffic keeps only this.
-const LEAST_FOR_SOCKETS: usize = 1_000_000;
+/// If the configuration alone is over the ceiling, traffic still gets one part in so many of its share.
+const LEAST_PART: usize = 8;
 
 /// Sockets get small buffers once theirs take one part in so many of the ceiling.
 const TIGHT_PART: usize = 16;
@@ -42,10 +43,19 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub fn new(plan: &MemoryPlan) -> Self {
+    /// `counted` is in use.
+    pub fn new(plan: &MemoryPlan, counted: usize) -> Self {
+        let uncounted = resident_memory().unwrap_or(0).saturating_sub(counted);
+        if uncounted > plan.ceiling() {
+            tracing::warn!(
+                "Penstock takes {} MB before any traffic, which leaves it little: raise `max_memory`",
+                uncounted / 1_000_000
+            );
+        }
+        let ceiling = plan.ceiling().max(uncounted + plan.traffic / LEAST_PART);
         // What stays free of the container is for the kernel's own records of the sockets.
         let sockets = plan.machine.container_limit.and_then(|limit| Some((SocketMemory::find()?, limit / 5 * 4)));
-        Self { traffic: plan.traffic, ceiling: plan.ceiling(), sockets, due_at: Instant::now() }
+        Self { traffic: plan.traffic, ceiling, sockets, due_at: Instant::now() }
     }
 
     /// Measures, given that `counted` is in use. `None` if it is too soon for that.
@@ -61,17 +71,17 @@ impl Monitor {
             resident = resident_memory()?;
         }
         let limit_below = |ceiling: usize, used: usize| counted.saturating_add(ceiling).saturating_sub(used);
-        let mut limit = limit_below(self.ceiling, resident).clamp(self.traffic / LEAST_PART, self.traffic);
+        let mut limit = limit_below(self.ceiling, resident).min(self.traffic);
         let mut room = self.ceiling.saturating_sub(resident);
         let mut sockets_are_tight = false;
         if let Some((sockets, ceiling)) = &self.sockets {
             let buffers = sockets.bytes().unwrap_or(0);
-            limit = limit.min(limit_below(*ceiling, resident + buffers).max(LEAST_FOR_SOCKETS));
+            limit = limit.min(limit_below(*ceiling, resident + buffers));
             room = room.min(ceiling.saturating_sub(resident + buffers));
             sockets_are_tight = buffers > ceiling / TIGHT_PART;
         }
         self.due_at = now + Duration::from_millis((room / FASTEST_GROWTH) as u64 + 1).min(LONGEST_PAUSE);
-        Some(Reading { limit, sockets_are_tight })
+        Some(Reading { limit: limit.max(LEAST_LIMIT), sockets_are_tight })
     }
 
     /// The limit while nothing else takes its room.

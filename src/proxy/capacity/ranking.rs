@@ -16,7 +16,18 @@ use super::holder::{Standing, Summary};
 pub struct Candidate {
     pub id: usize,
     pub held: usize,
+    /// What that counts as, when it is compared with others.
+    pub weight: usize,
     pub summary: Summary,
+}
+
+/// Of connections that weigh the same, the highest goes first: one that has made no request, and then the oldest.
+type TieBreak = Reverse<(bool, Instant)>;
+
+impl Candidate {
+    fn tie_break(&self) -> TieBreak {
+        Reverse((self.summary.has_made_request, self.summary.since))
+    }
 }
 
 /// Who needs the room. That decides which active connections may be closed for it.
@@ -103,8 +114,8 @@ struct Clients {
 /// The client that ranks highest loses a connection.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct ClientRank {
-    held: usize,
-    next_since: Reverse<Instant>,
+    weight: usize,
+    next: TieBreak,
     index: usize,
 }
 
@@ -122,24 +133,24 @@ impl Clients {
         let mut clients = Self { connections, ranks: BinaryHeap::new() };
         for index in 0..clients.connections.len() {
             let own = &mut clients.connections[index];
-            own.sort_unstable_by_key(|candidate| (candidate.held, Reverse(candidate.summary.since)));
-            let held = own.iter().map(|candidate| candidate.held).sum();
-            clients.rank(index, held);
+            own.sort_unstable_by_key(|candidate| (candidate.weight, candidate.tie_break()));
+            let weight = own.iter().map(|candidate| candidate.weight).sum();
+            clients.rank(index, weight);
         }
         clients
     }
 
-    fn rank(&mut self, index: usize, held: usize) {
+    fn rank(&mut self, index: usize, weight: usize) {
         if let Some(next) = self.connections[index].last() {
-            self.ranks.push(ClientRank { held, next_since: Reverse(next.summary.since), index });
+            self.ranks.push(ClientRank { weight, next: next.tie_break(), index });
         }
     }
 
-    /// The largest connection of the client that holds most. Of equals, the oldest.
+    /// The largest connection of the client that holds most.
     fn take_from_largest(&mut self) -> Option<Candidate> {
-        let ClientRank { held, index, .. } = self.ranks.pop()?;
+        let ClientRank { weight, index, .. } = self.ranks.pop()?;
         let candidate = self.connections[index].pop()?;
-        self.rank(index, held - candidate.held);
+        self.rank(index, weight - candidate.weight);
         Some(candidate)
     }
 }
@@ -163,7 +174,8 @@ mod tests {
         let start = Instant::now();
         let candidates = connections.iter().enumerate().map(|(id, &(number, standing, held))| {
             let since = start + Duration::from_secs(id as u64);
-            Candidate { id, held, summary: Summary { client: client(number), standing, since } }
+            let summary = Summary { client: client(number), standing, since, has_made_request: true };
+            Candidate { id, held, weight: held, summary }
         });
         let chosen = choose(candidates.collect(), Shortfall { needed, wanted: needed }, claimant)?;
         Ok(chosen.iter().map(|victim| victim.id).collect())

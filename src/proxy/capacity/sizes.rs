@@ -1,6 +1,8 @@
 //! What things take, in bytes. Hyper and rustls do not say, so these come from measuring resident
 //! memory: the benchmark's `counted` row puts their sums beside what is really taken.
 
+use std::ops::Range;
+
 const KB: usize = 1024;
 
 /// A client's connection with no buffers: its task, its socket and its account.
@@ -32,3 +34,7 @@ pub const FIELD: usize = 160;
 
 /// A WebSocket's relay, beyond its two connections.
 pub const TUNNEL: usize = 2 * KB;
+
+/// What a connection with one ordinary request holds, from its first byte to a download. When room is
+/// made these all weigh the same, or a few more headers would make a new request the first to go.
+pub const ORDINARY: Range<usize> = CONNECTION + HTTP1..96 * KB;

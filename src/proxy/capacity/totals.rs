@@ -19,6 +19,7 @@ use super::{
     plan::MemoryPlan,
     ranking::{self, Candidate, Claimant, Room, Shortfall},
     resource::{PerResource, Resource},
+    sizes,
 };
 
 /// A search reads every connection. So it frees this part of the limit beyond what is needed...
@@ -67,7 +68,7 @@ impl Capacity {
 
     /// Sets the limit on memory, and from now on keeps it in step with the memory that is really in use.
     pub fn follow(&self, plan: &MemoryPlan) {
-        *self.monitor.lock() = Some(Monitor::new(plan));
+        *self.monitor.lock() = Some(Monitor::new(plan, self.used(Resource::Memory)));
         self.set_limit(Resource::Memory, plan.traffic);
     }
 
@@ -175,7 +176,9 @@ impl Registry {
         for (id, holder) in &self.holders {
             let held = holder.held[resource].load(Relaxed);
             if held > 0 {
-                candidates.push(Candidate { id, held, summary: holder.summary() });
+                let is_ordinary = resource == Resource::Memory && sizes::ORDINARY.contains(&held);
+                let weight = if is_ordinary { sizes::ORDINARY.end } else { held };
+                candidates.push(Candidate { id, held, weight, summary: holder.summary() });
             }
         }
         candidates

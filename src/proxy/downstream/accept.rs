@@ -75,8 +75,8 @@ async fn start_connection<H: Handler>(handler: Rc<H>, stream: TcpStream, peer: I
                 shrink_buffers(&stream);
             }
             let told = handler.clone();
-            let open = async move |config: &Config| {
-                handshake(stream, peer, tls, config, || told.on_unexpected_proxy_header(peer)).await
+            let open = async move |config: &Config, state| {
+                handshake(stream, peer, tls, config, state, || told.on_unexpected_proxy_header(peer)).await
             };
             spawn_local(serve(handler, open, tls, admitted));
         }
@@ -97,7 +97,7 @@ pub(super) fn bounded_client(peer: IpAddr, config: &Config) -> Option<IpNet> {
 /// Serves one connection, which `open` takes through its handshakes.
 pub(super) async fn serve<H: Handler>(
     handler: Rc<H>,
-    open: impl AsyncFnOnce(&Config) -> Option<Opened>,
+    open: impl AsyncFnOnce(&Config, Rc<ConnectionState>) -> Option<Opened>,
     tls: bool,
     admitted: Admitted,
 ) {
@@ -132,7 +132,7 @@ pub(super) async fn serve<H: Handler>(
 /// `opened_as` is set to the connection, which lives on while any of its requests does.
 async fn serve_until_closed<H: Handler>(
     handler: Rc<H>,
-    open: impl AsyncFnOnce(&Config) -> Option<Opened>,
+    open: impl AsyncFnOnce(&Config, Rc<ConnectionState>) -> Option<Opened>,
     tls: bool,
     Admitted { account, descriptor: _descriptor, count }: Admitted,
     registration: &Registration,
@@ -145,7 +145,7 @@ async fn serve_until_closed<H: Handler>(
         ConnectionTimer::new(state.clone(), registration, handler.connection_limits().clone(), config.timeouts);
     let opened = tokio::select! {
         biased;
-        opened = open(&config) => opened,
+        opened = open(&config, state.clone()) => opened,
         () = timer.expired() => None,
     };
     let Some(Opened { stream, peer, is_http2 }) = opened else { return };

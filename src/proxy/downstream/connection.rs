@@ -120,6 +120,9 @@ impl<H: Handler> Connection<H> {
             bytes += request.uri().path_and_query().map_or(0, |target| target.as_str().len());
             bytes += request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum::<usize>();
         }
+        if self.state.requests() == 0 {
+            self.account.on_first_request();
+        }
         let busy = self.state.on_request(!request.body().is_end_stream());
         H::handle(self.clone(), request, OpenRequest { busy, version, memory: self.account.memory(bytes) })
     }

@@ -1,11 +1,12 @@
 //! What comes before HTTP on a connection: a PROXY header, and TLS.
 
-use std::{io, net::IpAddr};
+use std::{io, net::IpAddr, rc::Rc};
 
 use proxy_header::{ParseConfig, ProxyHeader};
 use tokio::{io::AsyncReadExt, net::TcpStream};
 use tokio_rustls::TlsAcceptor;
 
+use super::{encrypted::Encrypted, state::ConnectionState};
 use crate::{config::Config, proxy::transport::Io, request::canonical};
 
 /// The longest PROXY header that is read. Those of real balancers are a few hundred bytes.
@@ -41,9 +42,10 @@ pub async fn handshake(
     address: IpAddr,
     tls: bool,
     config: &Config,
+    state: Rc<ConnectionState>,
     on_proxy_header: impl FnOnce(),
 ) -> Option<Opened> {
-    match try_handshake(stream, Peer { address, is_secure: tls }, tls, config, on_proxy_header).await {
+    match try_handshake(stream, Peer { address, is_secure: tls }, tls, config, state, on_proxy_header).await {
         Ok(opened) => Some(opened),
         Err(error) => {
             tracing::debug!(peer = %address, "the connection did not open: {error}");
@@ -58,6 +60,7 @@ async fn try_handshake(
     mut peer: Peer,
     tls: bool,
     config: &Config,
+    state: Rc<ConnectionState>,
     on_proxy_header: impl FnOnce(),
 ) -> io::Result<Opened> {
     if config.proxy_protocol && config.policy.client.trusted_proxies.contains(peer.address) {
@@ -73,7 +76,7 @@ async fn try_handshake(
         if is_proxy_header(&start[..length]) {
             on_proxy_header();
         }
-        return Box::pin(accept_tls(stream, peer, config)).await;
+        return Box::pin(accept_tls(Encrypted { stream, state }, peer, config)).await;
     }
     Ok(Opened { stream: Box::new(stream), peer, is_http2: false })
 }

@@ -68,7 +68,7 @@ pub fn requests_in(pieces: &[Vec<u8>]) -> Vec<Request<Bytes>> {
         let admitted = recorder.limits.acquire(recorder.capacity.open_account(None), None, 0).await;
         let (mut client, server) = duplex(PIPE);
         let peer = Peer { address: [192, 0, 2, 1].into(), is_secure: false };
-        let open = async move |_: &Config| Some(Opened { stream: Box::new(server), peer, is_http2: false });
+        let open = async move |_: &Config, _| Some(Opened { stream: Box::new(server), peer, is_http2: false });
         spawn_local(serve(recorder.clone(), open, false, admitted.expect("there is room")));
         for piece in pieces {
             let _ = client.write_all(piece).await;

@@ -19,6 +19,9 @@ use crate::proxy::{
 /// A write up to this size on HTTP/2 may only answer a ping, which is no progress.
 const MAX_ACKNOWLEDGEMENT: usize = 64;
 
+/// The longest that rustls takes.
+const MAX_TLS_MESSAGE: usize = 64 * 1024;
+
 pub struct ConnectionState {
     is_http2: Cell<bool>,
     /// Requests and bodies that have not ended.
@@ -35,6 +38,8 @@ pub struct ConnectionState {
     head_bytes: Cell<usize>,
     /// For the buffer that the longest head so far has left behind.
     head_memory: RefCell<Allocation>,
+    /// For what TLS has read since it last gave any bytes on.
+    encrypted_memory: RefCell<Allocation>,
     /// The last read had to wait.
     read_is_blocked: Cell<bool>,
     /// The last write had to wait.
@@ -89,6 +94,7 @@ impl ConnectionState {
             uploaded: Cell::new(0),
             head_bytes: Cell::new(0),
             head_memory: account.memory(0).into(),
+            encrypted_memory: account.memory(0).into(),
             read_is_blocked: Cell::new(false),
             write_is_blocked: Cell::new(false),
             flush_is_blocked: Cell::new(false),
@@ -102,7 +108,15 @@ impl ConnectionState {
         self.is_http2.set(true);
     }
 
+    pub fn on_encrypted_read(&self, length: usize) {
+        let mut memory = self.encrypted_memory.borrow_mut();
+        // Its buffer grows by doubling.
+        let amount = memory.amount() + 2 * length;
+        memory.resize(amount.min(2 * MAX_TLS_MESSAGE));
+    }
+
     pub fn on_read(&self, length: usize) {
+        self.encrypted_memory.borrow_mut().resize(0);
         self.read_is_blocked.set(false);
         if self.body_is_unread.get() && self.busy.get() > 0 {
             self.uploaded.update(|bytes| bytes + length as u64);

@@ -177,7 +177,10 @@ impl App {
         let peer = Peer { address: self.next_peer.get(), is_secure: false };
         let network = bounded_client(peer.address, &self.config);
         let counted = self.limits.acquire(self.capacity.open_account(network), network, usize::MAX).await.unwrap();
-        (client, spawn_local(serve(self.clone(), async move |config| open(server, peer, config).await, false, counted)))
+        (
+            client,
+            spawn_local(serve(self.clone(), async move |config, _| open(server, peer, config).await, false, counted)),
+        )
     }
 
     async fn connect(self: &Rc<Self>, is_http2: bool) -> Pipe {
@@ -598,5 +601,24 @@ fn an_idle_websocket_does_not_wake_and_one_that_is_not_read_is_cut_off() {
         assert_eq!(polls, 2, "once to begin, and once for the test's own timeout");
         state.on_write(&Poll::Pending);
         takes(STALL, expired).await;
+    });
+}
+
+#[test]
+fn an_ordinary_request_is_not_closed_for_being_a_little_larger_than_a_flood_of_heads() {
+    run(async |app| {
+        app.capacity.shared.set_limit(Resource::Memory, 2_000_000);
+        app.next_peer.set(PROXY);
+        let mut ordinary = app.http1().await;
+        ordinary.write(&GET.replace("/ ", "/slow ")).await;
+        let mut heads = Vec::new();
+        for _ in 0..300 {
+            let mut pipe = app.http1().await;
+            pipe.write("GET /").await;
+            tokio::task::yield_now().await;
+            heads.push(pipe);
+        }
+        assert!(heads.iter().filter(|pipe| pipe.served.is_finished()).count() > 200);
+        assert_eq!(ordinary.read().await, "got 0.");
     });
 }
