@@ -23,6 +23,7 @@ use tokio::{
 use super::{
     capacity::{Account, Allocation, sizes},
     error::ProxyError,
+    read_limit::FIRST_BUFFER,
 };
 
 /// How much is read before the request has anywhere to go.
@@ -173,9 +174,12 @@ impl BodyReader {
     }
 
     fn keep(&mut self, data: &[u8]) {
-        // The last part must not double the buffer.
-        if self.ahead.len() + data.len() > READ_AHEAD {
-            self.ahead.reserve_exact(data.len());
+        // A body of some size gets its buffer in one step. Doubling would leave the allocator with gaps of every size.
+        let needed = self.ahead.len() + data.len();
+        if needed > self.ahead.capacity() && needed > FIRST_BUFFER {
+            let rest = self.rest().upper().unwrap_or(u64::MAX).min(READ_AHEAD as u64) as usize;
+            let capacity = (needed + rest).min(READ_AHEAD + 2 * FIRST_BUFFER).max(needed);
+            self.ahead.reserve_exact(capacity - self.ahead.len());
         }
         self.ahead.extend_from_slice(data);
         self.count_memory();

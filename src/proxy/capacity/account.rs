@@ -25,7 +25,7 @@ use super::{
 const REPORT_STEP: usize = 256 * 1024;
 
 /// Memory is measured, if that is due, after so many turns of a thread's connections.
-const MEASURE_EVERY: u32 = 16;
+const MEASURE_EVERY: u32 = 8;
 
 /// Buffers are enlarged only while less than one part in so many of the memory is in use.
 const PLENTY_PART: usize = 3;
@@ -98,8 +98,9 @@ impl ThreadCapacity {
 
     /// Whether connections must pause, because memory is over its limit and some are being closed.
     fn is_making_room(&self) -> bool {
-        self.turns.update(|turns| turns.wrapping_add(1));
-        if self.turns.get().is_multiple_of(MEASURE_EVERY) {
+        self.turns.update(|turns| turns.saturating_add(1));
+        if self.turns.get() >= MEASURE_EVERY && !self.shared.is_closing_any() {
+            self.turns.set(0);
             self.shared.measure();
         }
         let limit = self.shared.limit(Resource::Memory);

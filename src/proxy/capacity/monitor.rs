@@ -13,7 +13,8 @@ use super::{
 };
 
 /// More bytes than traffic can add in a millisecond. It sets how soon memory is measured again.
-const FASTEST_GROWTH: usize = 2_000_000;
+const FASTEST_GROWTH: usize = 8_000_000;
+const SHORTEST_PAUSE: Duration = Duration::from_micros(500);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// The lowest limit: room for a few requests. It is low because a client that has found a way to hold far
@@ -80,7 +81,8 @@ impl Monitor {
             room = room.min(ceiling.saturating_sub(resident + buffers));
             sockets_are_tight = buffers > ceiling / TIGHT_PART;
         }
-        self.due_at = now + Duration::from_millis((room / FASTEST_GROWTH) as u64 + 1).min(LONGEST_PAUSE);
+        self.due_at =
+            now + Duration::from_micros((room / (FASTEST_GROWTH / 1000)) as u64).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         Some(Reading { limit: limit.max(LEAST_LIMIT), sockets_are_tight })
     }
 
