@@ -170,7 +170,6 @@ impl Exchange {
     fn sender(&self) -> Sender<'_> {
         Sender {
             client: self.client.address,
-            is_secure: self.connection.peer.is_secure,
             affinity: &self.connection.per_connection.affinity,
             account: &self.connection.account,
         }

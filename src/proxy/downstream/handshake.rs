@@ -12,9 +12,6 @@ use crate::{config::Config, proxy::transport::Io, request::canonical};
 /// The longest PROXY header that is read. Those of real balancers are a few hundred bytes.
 const MAX_PROXY_HEADER: usize = 4096;
 
-/// The most in one TLS record. No more than that is encrypted ahead of what the client takes.
-const TLS_RECORD: usize = 16 * 1024;
-
 /// The other end of a connection, as the PROXY header gives it if there was one.
 #[derive(Clone, Copy)]
 pub struct Peer {
@@ -83,8 +80,7 @@ async fn try_handshake(
 
 pub(super) async fn accept_tls(stream: impl Io + 'static, peer: Peer, config: &Config) -> io::Result<Opened> {
     let settings = config.tls.as_ref().ok_or(io::ErrorKind::Unsupported)?.server.clone();
-    let mut stream = Box::new(TlsAcceptor::from(settings).accept(stream).await?);
-    stream.get_mut().1.set_buffer_limit(Some(TLS_RECORD));
+    let stream = Box::new(TlsAcceptor::from(settings).accept(stream).await?);
     let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
     Ok(Opened { stream, peer, is_http2 })
 }

@@ -61,6 +61,11 @@ impl Socket {
         Poll::Ready(Ok(()))
     }
 
+    /// TLS is given more only when it has written what it has. It would encrypt up to 64 KB ahead.
+    fn poll_unflushed(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.state.is_flush_blocked() { self.poll_flush(cx) } else { Poll::Ready(Ok(())) }
+    }
+
     /// Whether the client has closed, however much of what it sent is still to be read.
     pub fn has_client_left(&self, cx: &mut Context<'_>) -> bool {
         let Some(tcp) = self.stream.tcp() else { return false };
@@ -99,6 +104,7 @@ impl AsyncRead for Socket {
 
 impl AsyncWrite for Socket {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        ready!(self.as_mut().poll_unflushed(cx))?;
         let written = Pin::new(&mut self.stream).poll_write(cx, bytes);
         self.state.on_write(&written);
         written
@@ -109,6 +115,7 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        ready!(self.as_mut().poll_unflushed(cx))?;
         let written = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
         self.state.on_write(&written);
         written

@@ -40,6 +40,10 @@ pub struct ConnectionState {
     head_memory: RefCell<Allocation>,
     /// For what TLS has read since it last gave any bytes on.
     encrypted_memory: RefCell<Allocation>,
+    /// The length of the last write.
+    last_written: Cell<usize>,
+    /// For what TLS has taken of that, while it cannot write it.
+    unflushed_memory: RefCell<Allocation>,
     /// The last read had to wait.
     read_is_blocked: Cell<bool>,
     /// The last write had to wait.
@@ -95,6 +99,8 @@ impl ConnectionState {
             head_bytes: Cell::new(0),
             head_memory: account.memory(0).into(),
             encrypted_memory: account.memory(0).into(),
+            last_written: Cell::new(0),
+            unflushed_memory: account.memory(0).into(),
             read_is_blocked: Cell::new(false),
             write_is_blocked: Cell::new(false),
             flush_is_blocked: Cell::new(false),
@@ -145,11 +151,14 @@ impl ConnectionState {
             && (length > MAX_ACKNOWLEDGEMENT || !self.is_http2.get())
         {
             self.written.update(|bytes| bytes + length as u64);
+            self.last_written.set(length);
         }
     }
 
     pub fn on_flush(&self, result: &Poll<io::Result<()>>) {
-        self.flush_is_blocked.set(result.is_pending());
+        if self.flush_is_blocked.replace(result.is_pending()) != result.is_pending() {
+            self.unflushed_memory.borrow_mut().resize(if result.is_pending() { self.last_written.get() } else { 0 });
+        }
     }
 
     /// A request's head has come. The request lasts until the guard is dropped.
@@ -202,6 +211,10 @@ impl ConnectionState {
 
     pub fn is_write_blocked(&self) -> bool {
         self.write_is_blocked.get() || self.flush_is_blocked.get()
+    }
+
+    pub fn is_flush_blocked(&self) -> bool {
+        self.flush_is_blocked.get()
     }
 
     pub fn is_read_blocked(&self) -> bool {

@@ -28,15 +28,9 @@ pub struct SendError {
     pub may_have_arrived: bool,
 }
 
-/// The most of a response that is read at once, and so the most that a stalled download holds. TLS
-/// has a buffer of its own besides.
-const LARGEST_READ: usize = 56 * 1024;
-const LARGEST_READ_FOR_TLS: usize = 32 * 1024 - 1;
-
 /// The client's connection, as far as sending its request depends on it.
 pub struct Sender<'a> {
     pub client: IpAddr,
-    pub is_secure: bool,
     pub affinity: &'a Affinity,
     pub account: &'a Rc<Account>,
 }
@@ -45,7 +39,7 @@ pub struct Sender<'a> {
 pub async fn send(
     pool: &Rc<Pool>,
     mut request: Request<RequestBody>,
-    Sender { client, is_secure, affinity, account }: Sender<'_>,
+    Sender { client, affinity, account }: Sender<'_>,
     now: Timestamp,
 ) -> Result<(Response<Incoming>, Lease), SendError> {
     let route = &pool.upstream.route;
@@ -73,7 +67,7 @@ pub async fn send(
             break error;
         }
         let copy = (is_reused && is_repeatable).then(|| copy_head(&request));
-        connection.socket.on_request(progress.as_ref(), if is_secure { LARGEST_READ_FOR_TLS } else { LARGEST_READ });
+        connection.socket.on_request(progress.as_ref());
         let mut failure = tokio::select! {
             biased;
             result = connection.sender.try_send_request(request) => match result {

@@ -18,6 +18,9 @@ use crate::proxy::{
     transport::{Io, Upgraded},
 };
 
+/// The most of a response that is read at once, and so the most of it that a stalled download holds.
+const LARGEST_READ: usize = 56 * 1024;
+
 pub struct AppSocket {
     stream: Box<dyn Io>,
     state: Rc<SocketState>,
@@ -36,7 +39,6 @@ pub struct SocketState {
     memory: RefCell<Allocation>,
     descriptor: RefCell<Allocation>,
     framing: RefCell<FramingCheck>,
-    largest_read: Cell<usize>,
     /// Alive while the request's body is being sent.
     request_body: RefCell<Weak<BodyProgress>>,
     has_bad_framing: Cell<bool>,
@@ -50,16 +52,14 @@ impl SocketState {
             memory: account.memory(base_memory + sizes::APP_CONNECTION).into(),
             descriptor: descriptor.into(),
             framing: RefCell::default(),
-            largest_read: Cell::new(FIRST_BUFFER),
             request_body: RefCell::default(),
             has_bad_framing: Cell::new(false),
         })
     }
 
-    /// A request is about to be sent, whose response is to be read in parts of up to `largest_read`.
-    pub fn on_request(&self, body: Option<&Rc<BodyProgress>>, largest_read: usize) {
+    /// A request is about to be sent.
+    pub fn on_request(&self, body: Option<&Rc<BodyProgress>>) {
         self.framing.borrow_mut().expect_head();
-        self.largest_read.set(largest_read);
         self.request_body.replace(body.map(Rc::downgrade).unwrap_or_default());
     }
 
@@ -118,7 +118,7 @@ impl AsyncRead for AppSocket {
         let this = self.get_mut();
         let state = &this.state;
         let before = buffer.filled().len();
-        let wants_more = ready!(this.read_limit.poll_read(&mut this.stream, cx, buffer, state.largest_read.get()))?;
+        let wants_more = ready!(this.read_limit.poll_read(&mut this.stream, cx, buffer, LARGEST_READ))?;
         let checked = state.framing.borrow_mut().check(&buffer.filled()[before..]);
         checked.inspect_err(|_| state.has_bad_framing.set(true))?;
         if wants_more && state.memory.borrow().is_plentiful() {
