@@ -13,6 +13,9 @@ use super::capacity::Allocation;
 /// The most that hyper may buffer in each direction of a connection. Only a large head takes that much.
 pub const MAX_BUFFER: usize = 128 * 1024;
 
+/// The most bytes in a request's head.
+pub const MAX_HEAD_BYTES: usize = 64 * 1024;
+
 /// The most header fields in a request or a response.
 pub const MAX_FIELDS: usize = 256;
 

@@ -11,8 +11,6 @@ use crate::{
     request::X_FORWARDED_PROTO,
 };
 
-pub const MAX_HEAD_BYTES: usize = 64 * 1024;
-
 const BAD_HOST: ProxyError = ProxyError::Malformed("the request needs exactly one valid Host");
 const BAD_TARGET: ProxyError = ProxyError::Malformed("the target is not a path");
 

@@ -11,7 +11,6 @@ use tokio::{io::AsyncWriteExt, time::timeout};
 use super::{
     connection::{Connection, Handler, Tunnel},
     handshake::is_proxy_header,
-    head::MAX_HEAD_BYTES,
     http1_socket::{Http1Socket, LineWatch},
     relay::relay,
     socket::Socket,
@@ -19,7 +18,7 @@ use super::{
 };
 use crate::proxy::{
     capacity::sizes,
-    transport::{MAX_BUFFER, MAX_FIELDS},
+    transport::{MAX_BUFFER, MAX_FIELDS, MAX_HEAD_BYTES},
 };
 
 /// How long, in all and between bytes, we go on reading from a client that we have answered.

@@ -15,12 +15,15 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use super::{
     connection::{Connection, Handler, MAX_STREAMS},
-    head::MAX_HEAD_BYTES,
     socket::Socket,
     state::{ConnectionState, WaitsFor},
     timer::{Alarm, ConnectionTimer},
 };
-use crate::proxy::{capacity::sizes, request_body::STREAM_WINDOW, transport::MAX_BUFFER};
+use crate::proxy::{
+    capacity::sizes,
+    request_body::STREAM_WINDOW,
+    transport::{MAX_BUFFER, MAX_HEAD_BYTES},
+};
 
 /// Room for every stream's window. With less, uploads that the app is not reading yet could use it all,
 /// and those that it is reading would never end. What each stream holds is counted on its own.

@@ -1,6 +1,6 @@
 //! What a client's connection is doing.
 //!
-//! Its socket, requests and bodies report events here, which only set flags. The connection's timer
+//! Its socket, requests and bodies report events here, which only set flags and counts. The connection's timer
 //! reads the [`Phase`] that follows from them, so a request costs no clock reading and no timer.
 
 use std::{
@@ -10,10 +10,10 @@ use std::{
     task::Poll,
 };
 
-use super::head::MAX_HEAD_BYTES;
 use crate::proxy::{
     capacity::{Account, Allocation},
     read_limit::FIRST_BUFFER,
+    transport::MAX_HEAD_BYTES,
 };
 
 /// A write up to this size on HTTP/2 may only answer a ping, which is no progress.
