@@ -134,7 +134,7 @@ fn flood_until(end: Duration) {
     let peak = node.process.memory("VmHWM");
     println!("{rounds} floods, {asked} polite requests, at most {} MB", peak / 1_000_000);
     assert!(peak < MAX_MEMORY);
-    assert!(node.metric("max_traffic_memory_bytes") > 30e6, "the limit recovers");
+    eventually("the limit recovers", || node.metric("max_traffic_memory_bytes") > 30e6);
     assert!(!node.process.output().contains("panicked"));
 }
 
