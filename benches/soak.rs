@@ -133,10 +133,7 @@ fn flood_until(end: Duration) {
     eventually("the floods' connections end", || node.metric("connections") == 0.0);
     let peak = node.process.memory("VmHWM");
     println!("{rounds} floods, {asked} polite requests, at most {} MB", peak / 1_000_000);
-    // A debug build that is short of CPU can pass the bound: see docs/bounds.md.
-    if !cfg!(debug_assertions) {
-        assert!(peak < MAX_MEMORY);
-    }
+    assert!(peak < MAX_MEMORY);
     eventually("the limit recovers", || node.metric("max_traffic_memory_bytes") > 30e6);
     assert!(!node.process.output().contains("panicked"));
 }

@@ -5,7 +5,7 @@
 //! All accounts together draw on one [`Capacity`].
 //!
 //! - What has already arrived, such as a request's head, is counted without asking. If that takes
-//!   memory over its limit, connections are closed, and the others pause until they have gone.
+//!   memory over its limit, connections are closed, and nothing is read or accepted until they have gone.
 //! - A new connection, from a client or to an app, asks first.
 //! - A larger buffer only makes a transfer cheaper, so it is granted only while there is plenty.
 //!
@@ -22,7 +22,7 @@ mod resource;
 pub mod sizes;
 mod totals;
 
-pub use account::{Account, Allocation, NoRoom, Registration, ThreadCapacity};
+pub use account::{Account, Allocation, NoRoom, Registration, ThreadCapacity, Turn};
 pub use holder::Standing;
 pub use machine::{Machine, resident_memory};
 pub use plan::MemoryPlan;

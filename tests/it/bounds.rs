@@ -24,9 +24,8 @@ fn check_says_how_memory_is_divided_and_the_proxy_keeps_to_that() {
     assert!(proxy.process.output().contains("memory: up to 1.0 GB"));
 }
 
-/// The peak is checked on release builds, by the container's test and the benchmarks.
 #[test]
-fn floods_leave_room_for_others_and_a_refused_key_refused() {
+fn floods_stay_under_max_memory_and_leave_room_for_others_and_a_refused_key_refused() {
     let app = BusyApp::start();
     let certificate = Certificate::new("localhost");
     let proxy =
@@ -37,6 +36,7 @@ fn floods_leave_room_for_others_and_a_refused_key_refused() {
     let mut flooder = Flooder::new(proxy.address, proxy.tls_address(), &certificate);
     flooder.divisor = 5;
     with_a_polite_client(proxy.address, proxy.admin_address(), || flooder.send(&Flood::ALL));
+    assert!(proxy.process.memory("VmHWM") < 80_000_000, "{}", proxy.process.memory("VmHWM"));
     assert!(proxy.metric("connections_evicted_total{state='ending'}") > 0.0);
     assert!(proxy.process.output().contains("short of memory"));
     assert_eq!(guess(), 429);

@@ -5,7 +5,7 @@ use std::{
     future::poll_fn,
     rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
-    task::Poll,
+    task::{Context, Poll},
     time::Duration,
 };
 
@@ -67,6 +67,17 @@ pub struct Registration {
 #[derive(Debug)]
 pub struct NoRoom;
 
+/// What a connection's task may do, now that it has been woken.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Turn {
+    Full,
+    /// It is evicted, and the others are paused. It may end well, but not read what has come meanwhile:
+    /// that would take more memory than closing it frees.
+    WithoutReading,
+    /// It must let others run first.
+    Paused,
+}
+
 impl ThreadCapacity {
     pub fn new(shared: Arc<Capacity>) -> Rc<Self> {
         Rc::new(Self { shared, unreported_memory: Cell::new(0), turns: Cell::new(0) })
@@ -83,7 +94,7 @@ impl ThreadCapacity {
         if self.shared.is_lowered() {
             release_free_memory();
         }
-        self.shared.measure();
+        let _ = self.shared.measure();
     }
 
     fn add(&self, resource: Resource, change: isize) {
@@ -96,12 +107,15 @@ impl ThreadCapacity {
         }
     }
 
-    /// Whether connections must pause, because memory is over its limit and some are being closed.
-    fn is_making_room(&self) -> bool {
+    /// Whether nothing may take more memory until some connections have closed: it is over its limit,
+    /// or it is due to be measured.
+    pub fn is_paused(&self) -> bool {
         self.turns.update(|turns| turns.saturating_add(1));
-        if self.turns.get() >= MEASURE_EVERY && !self.shared.is_closing_any() {
+        if self.turns.get() >= MEASURE_EVERY {
+            if self.shared.measure().is_err() {
+                return true;
+            }
             self.turns.set(0);
-            self.shared.measure();
         }
         let limit = self.shared.limit(Resource::Memory);
         self.shared.used(Resource::Memory) > limit
@@ -172,9 +186,13 @@ impl Account {
         self.holder.change(|summary| summary.client = client);
     }
 
-    /// Whether its task must let others run first, and do nothing that could take more memory.
-    pub fn must_pause(&self) -> bool {
-        self.thread.is_making_room() && !self.holder.is_evicted()
+    /// Each of the connection's tasks asks this before it runs. Unless the turn is full, it is woken again.
+    pub fn turn(&self, cx: &Context<'_>) -> Turn {
+        if !self.thread.is_paused() {
+            return Turn::Full;
+        }
+        cx.waker().wake_by_ref();
+        if self.holder.is_evicted() { Turn::WithoutReading } else { Turn::Paused }
     }
 
     fn hold(&self, resource: Resource, change: isize) {

@@ -59,12 +59,14 @@ impl Monitor {
         Self { traffic: plan.traffic, ceiling, sockets, due_at: Instant::now() }
     }
 
-    /// Measures, given that `counted` is in use. `None` if it is too soon for that.
+    pub fn is_due(&self) -> bool {
+        Instant::now() >= self.due_at
+    }
+
+    /// Measures, given that `counted` is in use. `None` where the system does not say.
     pub fn read(&mut self, counted: usize) -> Option<Reading> {
         let now = Instant::now();
-        if now < self.due_at {
-            return None;
-        }
+        self.due_at = now + LONGEST_PAUSE;
         let mut resident = resident_memory()?;
         if resident > self.ceiling {
             // Nobody is to be closed for what has been freed already.

@@ -45,6 +45,9 @@ pub struct Capacity {
     pub requests_turned_away: AtomicU64,
 }
 
+/// Memory cannot be measured yet. What is about to be freed would be mistaken for memory that nothing accounts for.
+pub(super) struct StillClosing;
+
 #[derive(Default)]
 struct Registry {
     holders: Slab<Arc<Holder>>,
@@ -73,15 +76,17 @@ impl Capacity {
     }
 
     /// Measures the memory in use, if that is due.
-    pub fn measure(&self) {
-        // Memory that is about to be freed would be mistaken for memory that nothing accounts for.
-        if !self.is_closing_any()
-            && let Some(mut monitor) = self.monitor.try_lock()
-            && let Some(reading) = monitor.as_mut().and_then(|monitor| monitor.read(self.used(Resource::Memory)))
-        {
+    pub(super) fn measure(&self) -> Result<(), StillClosing> {
+        let mut monitor = self.monitor.lock();
+        let Some(monitor) = monitor.as_mut().filter(|monitor| monitor.is_due()) else { return Ok(()) };
+        if self.is_closing_any() {
+            return Err(StillClosing);
+        }
+        if let Some(reading) = monitor.read(self.used(Resource::Memory)) {
             self.set_limit(Resource::Memory, reading.limit);
             self.sockets_are_tight.store(reading.sockets_are_tight, Relaxed);
         }
+        Ok(())
     }
 
     /// Whether the limit on memory has been lowered for what is resident.
@@ -116,7 +121,7 @@ impl Capacity {
         self.used[resource].fetch_update(Relaxed, Relaxed, |used| (used < bound).then_some(used + 1)).is_ok()
     }
 
-    pub(super) fn is_closing_any(&self) -> bool {
+    fn is_closing_any(&self) -> bool {
         self.closing.load(Relaxed) > 0
     }
 

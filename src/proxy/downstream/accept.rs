@@ -31,7 +31,7 @@ use super::{
 use crate::{
     config::Config,
     proxy::{
-        capacity::{Registration, Standing, sizes},
+        capacity::{Registration, Standing, Turn, sizes},
         transport::shrink_buffers,
     },
     request::canonical,
@@ -52,6 +52,9 @@ pub(super) async fn accept_from<H: Handler>(
     handler: Rc<H>,
 ) -> ! {
     loop {
+        while handler.capacity().is_paused() {
+            yield_now().await;
+        }
         match next().await {
             Ok((stream, peer)) => start_connection(handler.clone(), stream, canonical(peer.ip()), tls).await,
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
@@ -105,11 +108,13 @@ pub(super) async fn serve<H: Handler>(
     let registration = account.register().await;
     let mut connection = Weak::new();
     {
-        let mut serving = pin!(serve_until_closed(handler, open, tls, admitted, &registration, &mut connection));
+        let _memory = account.memory(sizes::CONNECTION + if tls { sizes::TLS } else { 0 });
+        let state = Rc::new(ConnectionState::new(&account));
+        let mut serving = pin!(serve_until_closed(handler, open, admitted, &state, &registration, &mut connection));
         poll_fn(|cx| {
-            if account.must_pause() {
-                cx.waker().wake_by_ref();
-                return Poll::Pending;
+            match account.turn(cx) {
+                Turn::Paused => return Poll::Pending,
+                turn => state.set_may_read(turn == Turn::Full),
             }
             let was_evicted = registration.is_evicted();
             let polled = serving.as_mut().poll(cx);
@@ -133,14 +138,12 @@ pub(super) async fn serve<H: Handler>(
 async fn serve_until_closed<H: Handler>(
     handler: Rc<H>,
     open: impl AsyncFnOnce(&Config, Rc<ConnectionState>) -> Option<Opened>,
-    tls: bool,
     Admitted { account, descriptor: _descriptor, count }: Admitted,
+    state: &Rc<ConnectionState>,
     registration: &Registration,
     opened_as: &mut Weak<Connection<H>>,
 ) {
-    let _memory = account.memory(sizes::CONNECTION + if tls { sizes::TLS } else { 0 });
     let config = handler.config();
-    let state = Rc::new(ConnectionState::new(&account));
     let mut timer =
         ConnectionTimer::new(state.clone(), registration, handler.connection_limits().clone(), config.timeouts);
     let opened = tokio::select! {
@@ -157,7 +160,7 @@ async fn serve_until_closed<H: Handler>(
     // A connection must not keep a configuration alive that a reload has replaced.
     drop(config);
     let socket = Socket::new(stream, state.clone());
-    let connection = Rc::new(Connection::new(handler, peer, account, state, count));
+    let connection = Rc::new(Connection::new(handler, peer, account, state.clone(), count));
     *opened_as = Rc::downgrade(&connection);
     if is_http2 {
         Box::pin(http2::serve(socket, &connection, &mut timer)).await;

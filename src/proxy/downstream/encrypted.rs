@@ -29,6 +29,9 @@ impl<S: Io> Io for Encrypted<S> {
 
 impl<S: Io> AsyncRead for Encrypted<S> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if !self.state.may_read() {
+            return Poll::Pending;
+        }
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
         self.state.on_encrypted_read(buffer.filled().len() - before);

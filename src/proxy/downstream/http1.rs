@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use hyper::{server::conn::http1::Builder, service::service_fn};
 use hyper_util::rt::TokioIo;
-use tokio::{io::AsyncWriteExt, time::timeout};
+use tokio::{io::AsyncWriteExt, task::yield_now, time::timeout};
 
 use super::{
     connection::{Connection, Handler, Tunnel},
@@ -52,9 +52,13 @@ pub async fn serve<H: Handler>(mut socket: Socket, connection: &Rc<Connection<H>
                 tokio::select! {
                     biased;
                     has_input = socket.wait_for_input() => if !has_input { return },
-                    () = timer.idle_expired() => return,
+                    () = timer.idle_expired() => if !socket.has_input() { return },
                 }
                 timer.on_input();
+                // It has been spared, and now waits its turn like the others.
+                if !connection.state.may_read() {
+                    yield_now().await;
+                }
             }
             ending => return Box::pin(finish(socket, ending, connection, timer)).await,
         }

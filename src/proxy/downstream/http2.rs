@@ -20,7 +20,7 @@ use super::{
     timer::{Alarm, ConnectionTimer},
 };
 use crate::proxy::{
-    capacity::sizes,
+    capacity::{Account, Turn, sizes},
     request_body::STREAM_WINDOW,
     transport::{MAX_BUFFER, MAX_HEAD_BYTES},
 };
@@ -37,7 +37,9 @@ const KERNEL_BUFFER: u64 = 128 * 1024;
 pub async fn serve<H: Handler>(socket: Socket, connection: &Rc<Connection<H>>, timer: &mut ConnectionTimer<'_>) {
     let state = &connection.state;
     state.on_http2();
-    let mut builder = Builder::new(StreamExecutor { state: state.clone(), stall_timeout: timer.stall_timeout() });
+    let account = connection.account.clone();
+    let mut builder =
+        Builder::new(StreamExecutor { account, state: state.clone(), stall_timeout: timer.stall_timeout() });
     builder
         .max_concurrent_streams(MAX_STREAMS)
         .max_header_list_size(MAX_HEAD_BYTES as u32)
@@ -80,6 +82,7 @@ pub async fn serve<H: Handler>(socket: Socket, connection: &Rc<Connection<H>>, t
 /// Runs each stream on this thread, and resets one whose client takes nothing for `stall_timeout`.
 #[derive(Clone)]
 struct StreamExecutor {
+    account: Rc<Account>,
     state: Rc<ConnectionState>,
     stall_timeout: Duration,
 }
@@ -106,6 +109,9 @@ impl<F: Future<Output = ()>> Future for StreamTask<F> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let mut this = self.project();
+        if this.executor.account.turn(cx) == Turn::Paused {
+            return Poll::Pending;
+        }
         let polled = this.stream.poll(cx);
         // Only this stream's body can have been polled just now.
         let progress = this.executor.state.take_response_progress();

@@ -10,6 +10,7 @@ use std::{
 };
 
 use bytes::{Buf, Bytes};
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
 use super::state::ConnectionState;
@@ -53,7 +54,16 @@ impl Socket {
         !self.unread.is_empty()
     }
 
+    /// Whether the kernel holds input. None of it is read.
+    pub fn has_input(&self) -> bool {
+        let peek = |tcp| SockRef::from(tcp).peek(&mut [MaybeUninit::uninit()]);
+        matches!(self.stream.tcp().map(peek), Some(Ok(1..)))
+    }
+
     fn poll_into_unread(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if !self.state.may_read() {
+            return Poll::Pending;
+        }
         let mut space = [MaybeUninit::uninit(); 4096];
         let mut buffer = ReadBuf::uninit(&mut space);
         ready!(Pin::new(&mut self.stream).poll_read(cx, &mut buffer))?;
@@ -77,6 +87,9 @@ impl Socket {
 
 impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if !self.state.may_read() {
+            return Poll::Pending;
+        }
         if self.read_in_turn >= BYTES_IN_A_TURN {
             self.read_in_turn = 0;
             cx.waker().wake_by_ref();

@@ -44,6 +44,8 @@ pub struct ConnectionState {
     last_written: Cell<usize>,
     /// For what TLS has taken of that, while it cannot write it.
     unflushed_memory: RefCell<Allocation>,
+    /// False during a turn in which the client's input is to stay with the kernel.
+    may_read: Cell<bool>,
     /// The last read had to wait.
     read_is_blocked: Cell<bool>,
     /// The last write had to wait.
@@ -101,6 +103,7 @@ impl ConnectionState {
             encrypted_memory: account.memory(0).into(),
             last_written: Cell::new(0),
             unflushed_memory: account.memory(0).into(),
+            may_read: Cell::new(true),
             read_is_blocked: Cell::new(false),
             write_is_blocked: Cell::new(false),
             flush_is_blocked: Cell::new(false),
@@ -112,6 +115,15 @@ impl ConnectionState {
 
     pub fn on_http2(&self) {
         self.is_http2.set(true);
+    }
+
+    pub fn set_may_read(&self, may_read: bool) {
+        self.may_read.set(may_read);
+    }
+
+    /// If not, the task has been woken already, so a read can be left pending.
+    pub fn may_read(&self) -> bool {
+        self.may_read.get()
     }
 
     pub fn on_encrypted_read(&self, length: usize) {
