@@ -6,6 +6,7 @@ use std::{
     rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll},
+    thread,
     time::Duration,
 };
 
@@ -27,6 +28,9 @@ const REPORT_STEP: usize = 256 * 1024;
 /// Memory is measured, if that is due, after so many turns of a thread's connections.
 const MEASURE_EVERY: u32 = 8;
 
+/// A paused thread gives up its core after so many turns, since the thread that it waits for may need it.
+const YIELD_EVERY: u32 = 256;
+
 /// Buffers are enlarged only while less than one part in so many of the memory is in use.
 const PLENTY_PART: usize = 3;
 
@@ -43,7 +47,9 @@ const ATTEMPTS: u32 = 10;
 pub struct ThreadCapacity {
     pub shared: Arc<Capacity>,
     unreported_memory: Cell<isize>,
+    /// Since memory was last measured, or found not to be due.
     turns: Cell<u32>,
+    paused_turns: Cell<u32>,
 }
 
 pub struct Account {
@@ -80,7 +86,7 @@ pub enum Turn {
 
 impl ThreadCapacity {
     pub fn new(shared: Arc<Capacity>) -> Rc<Self> {
-        Rc::new(Self { shared, unreported_memory: Cell::new(0), turns: Cell::new(0) })
+        Rc::new(Self { shared, unreported_memory: Cell::new(0), turns: Cell::new(0), paused_turns: Cell::new(0) })
     }
 
     /// `client` is `None` for a peer whose connections are not to be added up.
@@ -107,9 +113,20 @@ impl ThreadCapacity {
         }
     }
 
-    /// Whether nothing may take more memory until some connections have closed: it is over its limit,
-    /// or it is due to be measured.
+    /// Whether nothing may take more memory until some connections have closed.
     pub fn is_paused(&self) -> bool {
+        if !self.waits_for_room() {
+            return false;
+        }
+        self.paused_turns.update(|turns| turns.wrapping_add(1));
+        if self.paused_turns.get().is_multiple_of(YIELD_EVERY) {
+            thread::yield_now();
+        }
+        true
+    }
+
+    /// Whether connections are closing, and memory is over its limit or due to be measured.
+    fn waits_for_room(&self) -> bool {
         self.turns.update(|turns| turns.saturating_add(1));
         if self.turns.get() >= MEASURE_EVERY {
             if self.shared.measure().is_err() {
