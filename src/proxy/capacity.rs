@@ -5,7 +5,7 @@
 //! All accounts together draw on one [`Capacity`].
 //!
 //! - What has already arrived, such as a request's head, is counted without asking. If that takes
-//!   memory over its limit, connections are closed, and nothing is read or accepted until they have gone.
+//!   memory over its limit, connections are closed, and nothing is read or opened until they have gone.
 //! - A new connection, from a client or to an app, asks first.
 //! - A larger buffer only makes a transfer cheaper, so it is granted only while there is plenty.
 //!

@@ -11,7 +11,10 @@ use std::{
 };
 
 use ipnet::IpNet;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    task::yield_now,
+    time::{Instant, sleep},
+};
 
 use super::{
     holder::{Holder, Standing},
@@ -113,6 +116,13 @@ impl ThreadCapacity {
         }
     }
 
+    /// Waits while the thread is paused.
+    pub async fn resumed(&self) {
+        while self.is_paused() {
+            yield_now().await;
+        }
+    }
+
     /// Whether nothing may take more memory until some connections have closed.
     pub fn is_paused(&self) -> bool {
         if !self.waits_for_room() {
@@ -160,6 +170,7 @@ impl Account {
     /// The descriptor for a new connection to an app, once there is room for that connection.
     pub async fn room_for_app_connection(self: &Rc<Self>) -> Result<Allocation, NoRoom> {
         for attempt in 0..ATTEMPTS {
+            self.thread.resumed().await;
             match self.try_room_for_app_connection() {
                 Ok(descriptor) => return Ok(descriptor),
                 Err(Room::Coming) => sleep(Duration::from_millis(1 << attempt)).await,

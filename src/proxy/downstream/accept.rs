@@ -52,9 +52,7 @@ pub(super) async fn accept_from<H: Handler>(
     handler: Rc<H>,
 ) -> ! {
     loop {
-        while handler.capacity().is_paused() {
-            yield_now().await;
-        }
+        handler.capacity().resumed().await;
         match next().await {
             Ok((stream, peer)) => start_connection(handler.clone(), stream, canonical(peer.ip()), tls).await,
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}

@@ -243,7 +243,7 @@ async fn let_others_run() {
 }
 
 #[test]
-fn no_stream_begins_and_nothing_is_accepted_until_room_has_been_made() {
+fn no_stream_begins_and_no_connection_opens_until_room_has_been_made() {
     run(async |app| {
         let (sender, _served) = app.http2().await;
         drop(get_over_http2(&sender, "/").await);
@@ -256,11 +256,14 @@ fn no_stream_begins_and_nothing_is_accepted_until_room_has_been_made() {
         assert!(begun < 50, "{begun}");
 
         spawn_local(accept_from(async || Err(io::Error::other("it has tried")), false, app.clone()));
+        let account = app.capacity.open_account(None);
+        let to_app = spawn_local(async move { account.room_for_app_connection().await });
         let_others_run().await;
-        assert_eq!((app.requests.get(), app.accept_errors.get()), (begun, 0));
+        assert_eq!((app.requests.get(), app.accept_errors.get(), to_app.is_finished()), (begun, 0, false));
         drop(idle);
         assert_eq!(at_once(streams).await.unwrap().len(), 99);
         assert_eq!(app.accept_errors.get(), 1);
+        assert!(at_once(to_app).await.unwrap().is_ok());
     });
 }
 
