@@ -4,7 +4,10 @@ use std::{
     cell::Cell,
     future::poll_fn,
     rc::Rc,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     task::{Context, Poll},
     thread,
     time::Duration,
@@ -31,9 +34,6 @@ const REPORT_STEP: usize = 256 * 1024;
 /// Memory is measured, if that is due, after so many turns of a thread's connections.
 const MEASURE_EVERY: u32 = 8;
 
-/// A paused thread gives up its core after so many turns, since the thread that it waits for may need it.
-const YIELD_EVERY: u32 = 256;
-
 /// Buffers are enlarged only while less than one part in so many of the memory is in use.
 const PLENTY_PART: usize = 3;
 
@@ -52,7 +52,8 @@ pub struct ThreadCapacity {
     unreported_memory: Cell<isize>,
     /// Since memory was last measured, or found not to be due.
     turns: Cell<u32>,
-    paused_turns: Cell<u32>,
+    /// This thread's connections that have been evicted, and have not closed.
+    evicted: Arc<AtomicUsize>,
 }
 
 pub struct Account {
@@ -89,12 +90,12 @@ pub enum Turn {
 
 impl ThreadCapacity {
     pub fn new(shared: Arc<Capacity>) -> Rc<Self> {
-        Rc::new(Self { shared, unreported_memory: Cell::new(0), turns: Cell::new(0), paused_turns: Cell::new(0) })
+        Rc::new(Self { shared, unreported_memory: Cell::new(0), turns: Cell::new(0), evicted: Arc::default() })
     }
 
     /// `client` is `None` for a peer whose connections are not to be added up.
     pub fn open_account(self: &Rc<Self>, client: Option<IpNet>) -> Rc<Account> {
-        Rc::new(Account { thread: self.clone(), holder: Holder::new(client).into() })
+        Rc::new(Account { thread: self.clone(), holder: Holder::new(client, self.evicted.clone()).into() })
     }
 
     /// Brings the shared count up to date, and the limit on it.
@@ -125,14 +126,12 @@ impl ThreadCapacity {
 
     /// Whether nothing may take more memory until some connections have closed.
     pub fn is_paused(&self) -> bool {
-        if !self.waits_for_room() {
-            return false;
-        }
-        self.paused_turns.update(|turns| turns.wrapping_add(1));
-        if self.paused_turns.get().is_multiple_of(YIELD_EVERY) {
+        let is_paused = self.waits_for_room();
+        if is_paused && self.evicted.load(Relaxed) == 0 {
+            // It is waiting for another thread, which may need the core.
             thread::yield_now();
         }
-        true
+        is_paused
     }
 
     /// Whether connections are closing, and memory is over its limit or due to be measured.

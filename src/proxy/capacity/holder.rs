@@ -1,7 +1,10 @@
 //! An account as other threads see it, when they look for room.
 
 use std::{
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
     task::Waker,
 };
 
@@ -28,6 +31,8 @@ pub struct Holder {
     pub held: PerResource<AtomicUsize>,
     /// It has been told to close. The connection's task looks at this whenever it runs.
     is_evicted: AtomicBool,
+    /// How many on its thread have been.
+    evicted_on_thread: Arc<AtomicUsize>,
     status: Mutex<Status>,
 }
 
@@ -61,10 +66,10 @@ impl Standing {
 }
 
 impl Holder {
-    pub fn new(client: Option<IpNet>) -> Self {
+    pub fn new(client: Option<IpNet>, evicted_on_thread: Arc<AtomicUsize>) -> Self {
         let summary = Summary { client, standing: Standing::Active, since: Instant::now(), has_made_request: false };
         let status = Status { summary, evicted_as: None, task: Waker::noop().clone() };
-        Self { held: PerResource::default(), is_evicted: false.into(), status: status.into() }
+        Self { held: PerResource::default(), is_evicted: false.into(), evicted_on_thread, status: status.into() }
     }
 
     pub fn summary(&self) -> Summary {
@@ -87,6 +92,7 @@ impl Holder {
         let mut status = self.status.lock();
         status.evicted_as = Some(standing);
         self.is_evicted.store(true, Relaxed);
+        self.evicted_on_thread.fetch_add(1, Relaxed);
         status.task.wake_by_ref();
     }
 
@@ -102,6 +108,8 @@ impl Holder {
     pub fn take_eviction(&self) -> Option<Standing> {
         let mut status = self.status.lock();
         self.is_evicted.store(false, Relaxed);
-        status.evicted_as.take()
+        let standing = status.evicted_as.take()?;
+        self.evicted_on_thread.fetch_sub(1, Relaxed);
+        Some(standing)
     }
 }

@@ -65,8 +65,7 @@ impl Monitor {
 
     /// Measures, given that `counted` is in use. `None` where the system does not say.
     pub fn read(&mut self, counted: usize) -> Option<Reading> {
-        let now = Instant::now();
-        self.due_at = now + LONGEST_PAUSE;
+        self.due_at = Instant::now() + LONGEST_PAUSE;
         let mut resident = resident_memory()?;
         if resident > self.ceiling {
             // Nobody is to be closed for what has been freed already.
@@ -83,8 +82,9 @@ impl Monitor {
             room = room.min(ceiling.saturating_sub(resident + buffers));
             sockets_are_tight = buffers > ceiling / TIGHT_PART;
         }
-        self.due_at =
-            now + Duration::from_micros((room / (FASTEST_GROWTH / 1000)) as u64).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        // It counts from the end of this measurement, or slow ones would leave no time between them.
+        let pause = Duration::from_micros((room / (FASTEST_GROWTH / 1000)) as u64);
+        self.due_at = Instant::now() + pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         Some(Reading { limit: limit.max(LEAST_LIMIT), sockets_are_tight })
     }
 

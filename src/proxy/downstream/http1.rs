@@ -52,11 +52,11 @@ pub async fn serve<H: Handler>(mut socket: Socket, connection: &Rc<Connection<H>
                 tokio::select! {
                     biased;
                     has_input = socket.wait_for_input() => if !has_input { return },
-                    () = timer.idle_expired() => if !socket.has_input() { return },
+                    () = timer.idle_expired() => if !connection.state.has_input_waiting() { return },
                 }
                 timer.on_input();
                 // It has been spared, and now waits its turn like the others.
-                if !connection.state.may_read() {
+                if connection.state.has_input_waiting() {
                     yield_now().await;
                 }
             }

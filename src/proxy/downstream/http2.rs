@@ -109,8 +109,9 @@ impl<F: Future<Output = ()>> Future for StreamTask<F> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let mut this = self.project();
-        if this.executor.account.turn(cx) == Turn::Paused {
-            return Poll::Pending;
+        if this.executor.account.turn(cx) != Turn::Full {
+            // Once its connection has gone, ending is all that it has to do.
+            return if this.executor.state.is_closed() { Poll::Ready(()) } else { Poll::Pending };
         }
         let polled = this.stream.poll(cx);
         // Only this stream's body can have been polled just now.

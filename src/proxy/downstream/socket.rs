@@ -54,16 +54,20 @@ impl Socket {
         !self.unread.is_empty()
     }
 
-    /// Whether the kernel holds input. None of it is read.
-    pub fn has_input(&self) -> bool {
+    /// In a turn without reading, it only notes whether the kernel holds any input.
+    fn poll_may_read(&self) -> Poll<()> {
+        if self.state.may_read() {
+            return Poll::Ready(());
+        }
         let peek = |tcp| SockRef::from(tcp).peek(&mut [MaybeUninit::uninit()]);
-        matches!(self.stream.tcp().map(peek), Some(Ok(1..)))
+        if let Some(Ok(1..)) = self.stream.tcp().map(peek) {
+            self.state.on_input_waiting();
+        }
+        Poll::Pending
     }
 
     fn poll_into_unread(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if !self.state.may_read() {
-            return Poll::Pending;
-        }
+        ready!(self.poll_may_read());
         let mut space = [MaybeUninit::uninit(); 4096];
         let mut buffer = ReadBuf::uninit(&mut space);
         ready!(Pin::new(&mut self.stream).poll_read(cx, &mut buffer))?;
@@ -87,9 +91,7 @@ impl Socket {
 
 impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        if !self.state.may_read() {
-            return Poll::Pending;
-        }
+        ready!(self.poll_may_read());
         if self.read_in_turn >= BYTES_IN_A_TURN {
             self.read_in_turn = 0;
             cx.waker().wake_by_ref();
@@ -150,9 +152,10 @@ impl AsyncWrite for Socket {
     }
 }
 
-/// A client that was not taking what it was sent must not leave that with the kernel for minutes.
 impl Drop for Socket {
     fn drop(&mut self) {
+        self.state.on_closed();
+        // A client that was not taking what it was sent must not leave that with the kernel for minutes.
         if self.state.is_write_blocked() {
             self.reset_on_close();
         }

@@ -46,6 +46,9 @@ pub struct ConnectionState {
     unflushed_memory: RefCell<Allocation>,
     /// False during a turn in which the client's input is to stay with the kernel.
     may_read: Cell<bool>,
+    /// In such a turn, a read has found that there is some.
+    has_input_waiting: Cell<bool>,
+    is_closed: Cell<bool>,
     /// The last read had to wait.
     read_is_blocked: Cell<bool>,
     /// The last write had to wait.
@@ -104,6 +107,8 @@ impl ConnectionState {
             last_written: Cell::new(0),
             unflushed_memory: account.memory(0).into(),
             may_read: Cell::new(true),
+            has_input_waiting: Cell::new(false),
+            is_closed: Cell::new(false),
             read_is_blocked: Cell::new(false),
             write_is_blocked: Cell::new(false),
             flush_is_blocked: Cell::new(false),
@@ -119,11 +124,28 @@ impl ConnectionState {
 
     pub fn set_may_read(&self, may_read: bool) {
         self.may_read.set(may_read);
+        self.has_input_waiting.set(false);
     }
 
     /// If not, the task has been woken already, so a read can be left pending.
     pub fn may_read(&self) -> bool {
         self.may_read.get()
+    }
+
+    pub fn on_input_waiting(&self) {
+        self.has_input_waiting.set(true);
+    }
+
+    pub fn has_input_waiting(&self) -> bool {
+        self.has_input_waiting.get()
+    }
+
+    pub fn on_closed(&self) {
+        self.is_closed.set(true);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.get()
     }
 
     pub fn on_encrypted_read(&self, length: usize) {

@@ -176,6 +176,12 @@ impl<'a> ConnectionTimer<'a> {
         matches!(self.phase, Phase::Head { .. } | Phase::Idle { .. })
     }
 
+    /// Whether a request or more of a transfer has come, in a turn that could not read it. More of a
+    /// head is no progress.
+    fn has_awaited_input(&self) -> bool {
+        self.state.has_input_waiting() && matches!(self.phase, Phase::Idle { .. } | Phase::Transferring { .. })
+    }
+
     fn check(&mut self, woken_by: WokenBy) -> Option<Alarm> {
         let now = Instant::now();
         self.next_check = now + interval(&self.timeouts);
@@ -183,6 +189,11 @@ impl<'a> ConnectionTimer<'a> {
         match woken_by {
             // A connection that has come back to life is spared, even if it was just picked.
             WokenBy::Eviction(Standing::Idle | Standing::Stalled) if has_changed => self.registration.spare(),
+            WokenBy::Eviction(Standing::Idle | Standing::Stalled) if self.has_awaited_input() => {
+                self.registration.spare();
+                self.set_standing(Standing::Active, now);
+                return None;
+            }
             WokenBy::Eviction(_) => return Some(Alarm::Evicted),
             WokenBy::Time => {}
         }

@@ -25,12 +25,17 @@ use crate::proxy::{
     },
 };
 
+/// A client's preface and settings.
+const HTTP2_START: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+
+fn http2_get(stream: u8) -> Vec<u8> {
+    [&b"\0\0\x06\x01\x05\0\0\0"[..], &[stream], b"\x82\x87\x84\x01\x01a"].concat()
+}
+
 /// Opens HTTP/2 by hand and makes one request. It then answers nothing, not even a ping.
 async fn deaf_http2(app: &Rc<App>) -> Pipe {
     let mut pipe = app.connect(true).await;
-    let settings = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
-    let get = b"\0\0\x06\x01\x05\0\0\0\x01\x82\x87\x84\x01\x01a";
-    pipe.stream.write_all(&[&settings[..], get].concat()).await.unwrap();
+    pipe.stream.write_all(&[HTTP2_START, &http2_get(1)].concat()).await.unwrap();
     sleep(UNTIL_IDLE).await;
     pipe
 }
@@ -268,6 +273,19 @@ fn no_stream_begins_and_no_connection_opens_until_room_has_been_made() {
 }
 
 #[test]
+fn the_streams_of_an_evicted_connection_end_without_being_begun() {
+    run(async |app| {
+        app.capacity.shared.set_limit(Resource::Memory, 100_000);
+        let mut pipe = app.connect(true).await;
+        let requests: Vec<u8> = (1..200).step_by(2).flat_map(http2_get).collect();
+        pipe.stream.write_all(&[HTTP2_START, &requests].concat()).await.unwrap();
+        at_once(pipe.served).await.unwrap();
+        app.capacity.report();
+        assert_eq!((app.requests.get(), app.capacity.shared.used(Resource::Memory)), (0, 0));
+    });
+}
+
+#[test]
 fn connections_do_not_run_on_while_a_measurement_is_kept_waiting() {
     run(async |app| {
         let capacity = &app.capacity.shared;
@@ -282,28 +300,37 @@ fn connections_do_not_run_on_while_a_measurement_is_kept_waiting() {
 
 /// Whether input has come can only be told of a real socket.
 #[test]
-fn an_idle_connection_whose_request_has_just_come_is_spared_and_waits_its_turn() {
+fn a_connection_whose_input_has_just_come_is_spared_and_waits_its_turn() {
+    let upload = b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 1\r\n\r\n";
+    is_spared(false, GET.as_bytes(), GET.as_bytes());
+    is_spared(false, upload, &[b"a", GET.as_bytes()].concat());
+    is_spared(true, &[HTTP2_START, &http2_get(1)].concat(), &http2_get(3));
+}
+
+/// `first` has one request, and `second` another.
+fn is_spared(is_http2: bool, first: &[u8], second: &[u8]) {
     run(async |app| {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let mut client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let (server, _) = listener.accept().unwrap();
         server.set_nonblocking(true).unwrap();
         let stream = Box::new(TcpStream::from_std(server.try_clone().unwrap()).unwrap());
-        let _served = app.connect_by(async |_, peer, _| Some(Opened { stream, peer, is_http2: false })).await;
-        let mut send = || {
-            client.write_all(GET.as_bytes()).unwrap();
+        let _served = app.connect_by(async move |_, peer, _| Some(Opened { stream, peer, is_http2 })).await;
+        let mut send = |bytes| {
+            client.write_all(bytes).unwrap();
             while server.peek(&mut [0]).is_err() {}
         };
-        send();
+        send(first);
         sleep(UNTIL_IDLE).await;
 
         let newer = slow_to_close(&app, 2_000_000).await;
+        newer.1.set_standing(Standing::Stalled, Instant::now());
         let counted = || {
             app.capacity.report();
             app.capacity.shared.used(Resource::Memory)
         };
         let before = counted();
-        send();
+        send(second);
         app.capacity.shared.set_limit(Resource::Memory, 1_000_000);
         assert!(app.capacity.is_paused());
         let_others_run().await;
