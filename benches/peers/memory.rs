@@ -102,7 +102,10 @@ pub fn idle(lab: &Lab) {
 }
 
 pub fn stalled(lab: &Lab) {
-    const COUNT: u64 = 1000;
+    // The kernel holds megabytes for each. Many more use up its memory for TCP, and open so slowly that the first time out.
+    const COUNT: u64 = 250;
+    // These use up what the warm-up has freed, and are not measured.
+    const FIRST: u64 = 100;
     fn stall<S: Read + Write + 'static>(mut wire: Wire<S>, after: u64) -> Box<dyn Any> {
         io::copy(&mut wire.send("GET /huge").0.by_ref().take(after), &mut io::sink()).unwrap();
         Box::new(wire)
@@ -115,14 +118,17 @@ pub fn stalled(lab: &Lab) {
     ] {
         for subject in [lab.penstock(Setup::default()), lab.nginx_with(Setup::default(), local(lab.origin), "")] {
             wrk(&subject, "/", "");
-            let before = subject.process.memory("VmRSS");
             let open = |_| match is_secure {
                 true => stall(lab.certificate.connect(local(subject.tls_port), "localhost", "http/1.1"), after),
                 false => stall(connect(local(subject.port)), after),
             };
+            let _first: Vec<_> = (0..FIRST).map(open).collect();
+            pause(3000);
+            let before = subject.process.memory("VmRSS");
             let _unread: Vec<_> = (0..COUNT).map(open).collect();
             pause(3000);
             let taken = subject.process.memory("VmRSS").saturating_sub(before);
+            assert!(subject.process.descriptors() as u64 > 2 * (FIRST + COUNT), "{} has closed some", subject.name);
             println!("  {case:18}{:10}{:9} bytes for each of {COUNT}", subject.name, taken / COUNT);
         }
     }
