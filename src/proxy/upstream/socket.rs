@@ -19,6 +19,7 @@ use crate::proxy::{
 };
 
 /// The most of a response that is read at once, and so the most of it that a stalled download holds.
+/// A little less makes large downloads take far more CPU: see `docs/performance.md`.
 const LARGEST_READ: usize = 56 * 1024;
 
 pub struct AppSocket {
