@@ -144,7 +144,7 @@ mod tests {
     use super::*;
     use crate::{
         algorithm::HOUR,
-        limiter::{Attempt, Claim},
+        limiter::{Attempt, Claim, Stage},
     };
 
     const ROUNDS: usize = 3000;
@@ -262,7 +262,10 @@ mod tests {
             let (head, ()) = http::Request::new(()).into_parts();
             let client = limiter.identify([192, 0, 2, client].into(), &head.headers);
             let facts = limiter.facts(&head.method, &head.uri, &head.headers, Some(client)).unwrap();
-            let mut admission = limiter.admission(&facts, || NOW, |rule| Claim::new(rule, &facts)).ok().unwrap();
+            let mut admission = limiter
+                .admission(&facts, Stage::Arrival, || NOW, |claims, rule| Claim::add(claims, rule, &facts))
+                .ok()
+                .unwrap();
             admission.decide(Attempt::Only).now_or_never().unwrap();
         }
         limiter.store().ban("198.51.100.0/24".parse().unwrap(), HOUR, NOW).now_or_never().unwrap().unwrap();

@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{IpAddr, SocketAddr},
+    panic::{AssertUnwindSafe, resume_unwind},
     path::Path,
     pin::Pin,
     sync::Arc,
@@ -10,7 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, future::BoxFuture};
 use http::{Extensions, Request, Response, StatusCode, request::Parts};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::{Either, Full};
@@ -139,9 +140,17 @@ where
             let follow = ticket.must_follow();
             let work = async move {
                 ticket.on_send(clock.now());
-                let mut response = inner.call(Request::from_parts(head, body)).await?;
-                let settled = ticket.on_reply(Reply::Answered(response.status(), response.headers()), clock.now());
+                let call = async { inner.call(Request::from_parts(head, body)).await };
+                let result = AssertUnwindSafe(call).catch_unwind().await;
+                let settled = ticket.on_reply(
+                    match &result {
+                        Ok(Ok(response)) => Reply::Answered(response.status(), response.headers()),
+                        _ => Reply::Failed(StatusCode::INTERNAL_SERVER_ERROR),
+                    },
+                    clock.now(),
+                );
                 settled.await;
+                let mut response = result.unwrap_or_else(|panic| resume_unwind(panic))?;
                 ticket.amend_response(response.headers_mut(), clock.now());
                 Ok(response.map(|body| ResponseBody { body: Either::Left(body), ticket: Some(ticket) }))
             };
@@ -151,7 +160,7 @@ where
             // A task of its own, so that hanging up dodges no count.
             match tokio::spawn(work).await.map_err(tokio::task::JoinError::try_into_panic) {
                 Ok(result) => result,
-                Err(Ok(panic)) => std::panic::resume_unwind(panic),
+                Err(Ok(panic)) => resume_unwind(panic),
                 // The runtime is shutting down, and takes this future with it.
                 Err(Err(_)) => std::future::pending().await,
             }

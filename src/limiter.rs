@@ -30,8 +30,8 @@ mod stats;
 mod tests;
 mod ticket;
 
-pub use admission::{Attempt, Verdict, Waiter};
-pub use claim::{Claim, NoClaim};
+pub use admission::{Attempt, Stage, Verdict, Waiter};
+pub use claim::{Claim, Claims, NoClaim};
 pub use client_counts::{ClientCountGuard, ClientCounts};
 pub use decision::{Decision, RuleDecision};
 pub use in_flight::WaitQueue;

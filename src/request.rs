@@ -4,20 +4,24 @@ mod address;
 mod client;
 mod facts;
 mod glob;
+mod identity;
+mod input;
 mod key;
 mod matcher;
-mod names;
 mod needs;
 mod path;
 mod pattern;
 mod routing;
 
-pub use address::{AddressSet, canonical, format_network, is_private, network, parse_address, parse_ranges};
+pub use address::{
+    AddressSet, canonical, counted_as, format_network, is_private, network, parse_address, parse_ranges,
+};
 pub use client::{Client, ClientPolicy, X_FORWARDED_FOR, X_FORWARDED_PROTO};
 pub use facts::Facts;
-pub use key::{Identity, Input, KEY_KINDS, Key, KeyError, KeyPart, KeySpec, OnMissingKey, digest};
-pub use matcher::{Matcher, Quantifier, method_overrides};
-pub use names::{is_usual_header, same_header, same_parameter};
+pub use identity::{Identity, Key, digest};
+pub use input::{METHOD_OVERRIDES, SCRIPT_NAME, is_usual_header, method_overrides, parameter, same_header};
+pub use key::{Input, KEY_KINDS, KeyError, KeyPart, KeySpec, OnMissingKey};
+pub use matcher::{Matcher, Quantifier};
 pub use needs::Needs;
 pub use path::{PathTooComplex, Readings};
 pub use pattern::{HostPattern, PathPattern, ValuePatterns};

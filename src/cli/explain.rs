@@ -1,6 +1,6 @@
 //! `penstock explain`. It asks the code that decides real requests.
 
-use std::{fmt::Write, net::IpAddr};
+use std::{fmt::Write, net::IpAddr, sync::Arc};
 
 use anyhow::Context;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, header};
@@ -8,8 +8,7 @@ use serde::Serialize;
 
 use super::{Report, Settings};
 use crate::{
-    config::Rule,
-    limiter::{Claim, Limiter, NoClaim},
+    limiter::{ActiveRule, Claim, Claims, Limiter, NoClaim},
     request::{Facts, Quantifier, Readings, canonical, printable},
 };
 
@@ -52,6 +51,8 @@ struct RuleExplanation {
     fingerprint: Option<String>,
     tier: Option<String>,
     cost: Option<u64>,
+    /// Those of the key's other values or readings, which are charged too.
+    other_fingerprints: Vec<String>,
 }
 
 pub fn run(settings: &Settings, args: &Args) -> anyhow::Result<String> {
@@ -72,7 +73,7 @@ pub fn run(settings: &Settings, args: &Args) -> anyhow::Result<String> {
             (_, false) => "the peer".into(),
         };
     let rules = if facts.route.is_ok() { limiter.rules() } else { &[] };
-    let rules = rules.iter().map(|rule| explain_rule(&rule.config, Claim::new(rule, &facts), &facts));
+    let rules = rules.iter().map(|rule| explain_rule(rule, &facts));
     // They are shown even if no rule reads them yet.
     let readings = Readings::of(uri.path());
     let explanation = Explanation {
@@ -105,10 +106,13 @@ impl Args {
     }
 }
 
-fn explain_rule(rule: &Rule, claim: Result<Claim<'_>, NoClaim>, facts: &Facts<'_>) -> RuleExplanation {
+fn explain_rule(active: &Arc<ActiveRule>, facts: &Facts<'_>) -> RuleExplanation {
+    let rule = &active.config;
     let name = rule.name.clone();
-    let reason = match claim {
-        Ok(claim) => {
+    let mut claims = Claims::new();
+    let reason = match Claim::add(&mut claims, active, facts) {
+        Ok(()) => {
+            let claim = claims.remove(0);
             return RuleExplanation {
                 name,
                 applies: true,
@@ -117,6 +121,7 @@ fn explain_rule(rule: &Rule, claim: Result<Claim<'_>, NoClaim>, facts: &Facts<'_
                 fingerprint: Some(claim.key.to_string()),
                 tier: rule.tier_name(claim.tier).map(Into::into),
                 cost: (claim.cost > 0).then_some(claim.cost),
+                other_fingerprints: claims.iter().map(|other| other.key.to_string()).collect(),
             };
         }
         Err(NoClaim::Exempt) => "the client is exempt".into(),
@@ -160,6 +165,9 @@ fn in_text(explanation: &Explanation) -> String {
             let tier = rule.tier.as_ref().map(|tier| format!(", tier {tier}")).unwrap_or_default();
             let cost = rule.cost.map(|cost| format!(", cost {cost}")).unwrap_or_default();
             let _ = writeln!(text, "  key {key}, fingerprint {fingerprint}{tier}{cost}");
+        }
+        for fingerprint in &rule.other_fingerprints {
+            let _ = writeln!(text, "  and another value or reading of it, fingerprint {fingerprint}");
         }
     }
     text

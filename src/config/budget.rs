@@ -6,7 +6,7 @@ use http::HeaderName;
 
 use crate::{
     algorithm::{Meter, Rate, Span},
-    request::{AddressSet, Identity, PathPattern, Readings, digest},
+    request::{AddressSet, Identity, KeySpec, PathPattern, Readings, digest},
 };
 
 /// The app's time that one token of an `app_time` bucket stands for.
@@ -88,12 +88,13 @@ impl Budget {
         path.iter().map(|reading| cost(reading).unwrap_or(self.cost)).max().unwrap_or(self.cost)
     }
 
-    /// The index of the tier that lists the key's value or, failing that, the client's address.
-    pub fn tier_of(&self, identity: &Identity<'_>, address: Option<IpAddr>) -> Option<usize> {
+    /// The index of the tier that lists the key's first value or, failing that, the client's address.
+    pub fn tier_of(&self, key: &KeySpec, identity: &Identity<'_>, address: Option<IpAddr>) -> Option<usize> {
         if self.tiers.is_empty() {
             return None;
         }
-        identity.secrets().find_map(|value| self.tier_of_value(value)).or_else(|| self.tier_of_address(address?))
+        let by_value = |part| identity.spellings(part).find_map(|value| self.tier_of_value(value));
+        key.tier_part().and_then(by_value).or_else(|| self.tier_of_address(address?))
     }
 
     pub fn tier_of_value(&self, value: &[u8]) -> Option<usize> {

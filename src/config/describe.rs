@@ -62,6 +62,14 @@ impl Budget {
                 write!(f, " Counts only answers {}.", statuses.iter().map(name).collect::<Vec<_>>().join(", "))?;
             }
             header.iter().try_for_each(|header| write!(f, " The app may state the cost in {header}."))?;
+            if self.cost > 0 {
+                write!(
+                    f,
+                    " A request reserves its cost until it is answered, so a key has at most {} in flight; the rest wait up to {}.",
+                    self.allowance.meter.size() / self.cost,
+                    in_words(self.allowance.max_wait)
+                )?;
+            }
         } else if !self.allowance.max_wait.is_zero() {
             write!(f, " Holds a request up to {}.", in_words(self.allowance.max_wait / MILLISECOND * MILLISECOND))?;
         }

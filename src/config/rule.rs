@@ -43,6 +43,15 @@ impl Rule {
         if let Kind::Budget(budget) = &self.kind { Some(budget) } else { None }
     }
 
+    /// Whether a request takes a place or a reservation, which blocks others while it is in flight.
+    pub fn counts_requests_in_flight(&self) -> bool {
+        match &self.kind {
+            Kind::Places { .. } => true,
+            Kind::Budget(budget) => budget.charging != Charging::OnArrival,
+            Kind::Deny => false,
+        }
+    }
+
     pub fn tier_name(&self, tier: Option<usize>) -> Option<&str> {
         Some(&self.budget()?.tiers[tier?].name)
     }

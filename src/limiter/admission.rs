@@ -5,7 +5,7 @@ use std::{cmp::Reverse, sync::Arc};
 use smallvec::SmallVec;
 
 use super::{
-    claim::{Claim, NoClaim},
+    claim::{Claim, Claims, NoClaim},
     decision::Decision,
     hold_limits::HoldSlot,
     in_flight::WaitQueue,
@@ -20,14 +20,14 @@ use super::{
 use crate::{
     algorithm::{Span, Timestamp},
     request::Facts,
-    store::{Charge, CheckStatus, Terms},
+    store::{Charge, CheckResult, CheckStatus, Terms},
 };
 
 /// One request before the rules: its claims, and what was last decided about them.
 pub struct Admission<'a, 'f> {
     limiter: &'a Limiter,
     facts: &'a Facts<'f>,
-    claims: SmallVec<[Claim<'a>; 2]>,
+    claims: Claims<'a>,
     /// The time at which it is decided.
     now: Timestamp,
     /// What stopped the request when it was last decided, if anything did.
@@ -35,11 +35,20 @@ pub struct Admission<'a, 'f> {
 }
 
 pub enum Verdict<'a> {
-    /// The request may be sent at [`Ticket::send_at`].
+    /// The request may be sent at [`Ticket::send_at`], if the ticket [is complete](Ticket::is_complete).
     Pass(Ticket),
     /// It is blocked by other requests in flight, and is to be decided again.
     Wait(Box<Waiter>),
     Reject(Rejection<'a>),
+}
+
+/// Which rules an admission is about.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    /// All of them. If they hold the request, it takes no place or reservation yet.
+    Arrival,
+    /// Those that have places or reservations.
+    AfterHold,
 }
 
 /// Which of a request's decisions this is.
@@ -93,23 +102,26 @@ impl Severity {
 }
 
 impl Limiter {
-    /// The admission of a request. `claim` makes its claim on each rule.
+    /// The admission of a request. `add_claims` makes its claims on each rule.
     ///
     /// `now` is read after that, because matching a long path takes time.
     pub fn admission<'a, 'f>(
         &'a self,
         facts: &'a Facts<'f>,
+        stage: Stage,
         now: impl FnOnce() -> Timestamp,
-        mut claim: impl FnMut(&'a Arc<ActiveRule>) -> Result<Claim<'a>, NoClaim>,
+        mut add_claims: impl FnMut(&mut Claims<'a>, &'a Arc<ActiveRule>) -> Result<(), NoClaim>,
     ) -> Result<Admission<'a, 'f>, Rejection<'a>> {
-        let mut claims = SmallVec::new();
+        let mut claims = Claims::new();
         for rule in self.rules() {
-            match claim(rule) {
-                Ok(claim) => claims.push(claim),
+            if stage == Stage::AfterHold && !rule.config.counts_requests_in_flight() {
+                continue;
+            }
+            match add_claims(&mut claims, rule) {
                 Err(NoClaim::BadKey(error)) if !rule.config.dry_run => {
                     return Err(Rejection::new(Reason::BadKey(rule, error.into()), facts, &self.refusal));
                 }
-                Err(_) => {}
+                Ok(()) | Err(_) => {}
             }
         }
         Ok(Admission { limiter: self, facts, claims, now: now(), obstacle: None })
@@ -124,6 +136,14 @@ impl<'a> Admission<'a, '_> {
         let ban = self.facts.client.and_then(|client| state.store.ban_on(client.address, now));
         for claim in &mut self.claims {
             claim.take_permit(now);
+        }
+        // A request that will be held needs its places only afterwards.
+        let mut is_deferred = false;
+        if self.enforced().any(Claim::lacks_place) && self.enforced().any(|claim| claim.expects_hold(now)) {
+            is_deferred = true;
+            for claim in self.claims.iter_mut().filter(|claim| claim.lacks_place()) {
+                claim.set_result(CheckResult::PASS, now);
+            }
         }
         // The slot is taken before the store is asked, because a request that finds none must not be charged.
         let mut slot = None;
@@ -145,7 +165,7 @@ impl<'a> Admission<'a, '_> {
 
         self.obstacle = self.find_obstacle(terms, ban, store_failed);
         match self.obstacle {
-            None => Verdict::Pass(self.pass(slot, &attempt)),
+            None => Verdict::Pass(self.pass(slot, &attempt, is_deferred)),
             Some(obstacle) => {
                 drop(slot);
                 self.stop(obstacle, attempt)
@@ -221,9 +241,23 @@ impl<'a> Admission<'a, '_> {
     }
 
     /// Moves the claims' permits into a ticket.
-    fn pass(&mut self, slot: Option<HoldSlot>, attempt: &Attempt) -> Ticket {
+    ///
+    /// Places and reservations are not kept through a hold, or one client's held requests would
+    /// block others while the app is idle. Those claims are made again at [`Stage::AfterHold`].
+    fn pass(&mut self, slot: Option<HoldSlot>, attempt: &Attempt, is_deferred: bool) -> Ticket {
         let now = self.now;
         let hold = self.enforced().map(|claim| claim.delay).max().unwrap_or_default();
+        let is_held = is_deferred || !hold.is_zero();
+        let claims_made = self.claims.len();
+        if is_held {
+            for mut claim in std::mem::take(&mut self.claims) {
+                if claim.rule.config.counts_requests_in_flight() {
+                    claim.give_back(now);
+                } else {
+                    self.claims.push(claim);
+                }
+            }
+        }
         let blocked_by = match attempt {
             Attempt::Retry(waiter) => &waiter.blocked_by[..],
             Attempt::First | Attempt::Only => &[],
@@ -235,11 +269,12 @@ impl<'a> Admission<'a, '_> {
                 CheckStatus::Pass | CheckStatus::Held | CheckStatus::Blocked => Outcome::Held,
                 CheckStatus::Exhausted | CheckStatus::Banned | CheckStatus::Denied => Outcome::WouldRefuse,
             });
-            if let Some(permit) = claim.grant(!hold.is_zero(), now) {
+            if let Some(permit) = claim.grant(is_held, now) {
                 permits.push(permit);
             }
         }
-        Ticket::new(permits, now + hold, if hold.is_zero() { None } else { slot })
+        let slot = if hold.is_zero() { None } else { slot };
+        Ticket::new(permits, now + hold, slot, self.claims.len() == claims_made)
     }
 
     /// Gives back the claims' permits, and has the request wait if it can.
@@ -299,10 +334,11 @@ impl<'a> Admission<'a, '_> {
         let mut rejection = Rejection::new(reason, self.facts, &self.limiter.refusal);
         if !self.is_denied() {
             let waits = self.enforced().map(|claim| claim.result.wait.max(claim.delay));
-            rejection.wait = Some(waits.fold(at_least, Span::max));
+            let wait = waits.fold(at_least, Span::max);
+            rejection.wait = Some(wait);
+            let keys = self.claims.iter().map(|claim| (&**claim.rule, claim.key, claim.tier));
+            rejection.quota = Quota::tightest(keys, self.now).map(|quota| quota.for_refusal(wait));
         }
-        rejection.quota =
-            Quota::tightest(self.claims.iter().map(|claim| (&**claim.rule, claim.key, claim.tier)), self.now);
         rejection
     }
 }

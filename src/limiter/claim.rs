@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::{
     outcome::Outcome,
     permit::{Permit, PermitKind},
@@ -36,6 +38,9 @@ pub struct Claim<'a> {
     permit: Option<Permit>,
 }
 
+/// A request's claims, in the order of the rules. It has several on one rule if it has several keys.
+pub type Claims<'a> = SmallVec<[Claim<'a>; 2]>;
+
 /// Why a request has no claim on a rule.
 pub enum NoClaim {
     Exempt,
@@ -48,7 +53,8 @@ pub enum NoClaim {
 }
 
 impl<'a> Claim<'a> {
-    pub fn new(rule: &'a Arc<ActiveRule>, facts: &'a Facts<'_>) -> Result<Self, NoClaim> {
+    /// Adds the request's claim on a rule, for each key that it has.
+    pub fn add(claims: &mut Claims<'a>, rule: &'a Arc<ActiveRule>, facts: &'a Facts<'_>) -> Result<(), NoClaim> {
         let config = &rule.config;
         match facts.client {
             Some(client) if client.exempt => return Err(NoClaim::Exempt),
@@ -63,21 +69,27 @@ impl<'a> Claim<'a> {
         if config.excepts(facts) {
             return Err(NoClaim::Excepted);
         }
-        let identity = match config.key.identify(facts, config.on_missing_key) {
-            Ok(identity) => identity,
+        let identities = match config.key.identify(facts, config.on_missing_key) {
+            Ok(identities) => identities,
             Err(error @ KeyError::Missing(_))
                 if config.on_missing_key == OnMissingKey::Skip || facts.is_preflight() =>
             {
                 return Err(NoClaim::Skipped(error));
             }
-            Err(_) if config.kind == Kind::Deny => return Ok(Self::with_key(rule, UNKNOWN_CLIENT, None, facts)),
+            Err(_) if config.kind == Kind::Deny => {
+                claims.push(Self::with_key(rule, UNKNOWN_CLIENT, None, facts));
+                return Ok(());
+            }
             Err(error) => return Err(NoClaim::BadKey(error)),
         };
         let address = facts.client.filter(|client| !client.obscured).map(|client| client.address);
-        let tier = config.budget().and_then(|budget| budget.tier_of(&identity, address));
-        let mut claim = Self::with_key(rule, identity.key(), tier, facts);
-        claim.identity = Some(identity);
-        Ok(claim)
+        for identity in identities {
+            let tier = config.budget().and_then(|budget| budget.tier_of(&config.key, &identity, address));
+            let mut claim = Self::with_key(rule, identity.key(), tier, facts);
+            claim.identity = Some(identity);
+            claims.push(claim);
+        }
+        Ok(())
     }
 
     /// The claim of a request whose fingerprint and tier are known already, as from a log.
@@ -122,6 +134,18 @@ impl<'a> Claim<'a> {
     /// Whether the rule can give the request a later turn, and hold it until then.
     pub(super) fn can_be_held(&self) -> bool {
         self.is_charged_on_arrival() && !self.max_wait().is_zero()
+    }
+
+    /// Whether the rule will hold the request, by what this node knows before the store is asked.
+    pub(super) fn expects_hold(&self, now: Timestamp) -> bool {
+        let lacks_tokens =
+            || self.rule.balance(self.key, self.tier, now).is_some_and(|left| left.remaining < self.cost);
+        self.can_be_held() && (self.vacant_turn().is_some() || lacks_tokens())
+    }
+
+    /// Whether it asked for a place, and got none.
+    pub(super) fn lacks_place(&self) -> bool {
+        matches!(self.rule.config.kind, Kind::Places { .. }) && self.permit.is_none()
     }
 
     /// The turn that it took over from a client that left.

@@ -28,13 +28,30 @@ pub struct RuleDecision<'a> {
 impl<'a> Decision<'_, 'a> {
     /// One for each rule that applies, in the order of the file.
     pub fn rules(&self) -> impl Iterator<Item = RuleDecision<'a>> {
-        self.claims.iter().map(|claim| RuleDecision {
+        self.deciding_claims().map(RuleDecision::of)
+    }
+
+    /// As [`Self::rules`], but one for each key where the request has several under a rule.
+    pub fn keys(&self) -> impl Iterator<Item = RuleDecision<'a>> {
+        self.claims.iter().map(RuleDecision::of)
+    }
+
+    /// Of the claims on each rule, the one that fared worst.
+    pub(super) fn deciding_claims(&self) -> impl Iterator<Item = &Claim<'a>> {
+        let by_rule = self.claims.chunk_by(|one, next| one.rule.index == next.rule.index);
+        by_rule.filter_map(|claims| claims.iter().max_by_key(|claim| claim.outcome))
+    }
+}
+
+impl<'a> RuleDecision<'a> {
+    fn of(claim: &Claim<'a>) -> Self {
+        Self {
             rule: &claim.rule.config,
             index: claim.rule.index,
             key: claim.key,
             tier: claim.tier,
             cost: claim.cost,
             outcome: claim.outcome,
-        })
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! The words that logs and metrics use for what became of a request.
 
-/// A rule has one of the first four. A request as a whole can have any.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// A rule has one of the first four, of which the later are worse. A request as a whole can have any.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Outcome {
     Allowed,
     Held,

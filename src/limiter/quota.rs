@@ -38,6 +38,12 @@ impl Quota {
         Some(Self { limit: count.max(balance.size), remaining: balance.remaining, reset: balance.reset })
     }
 
+    /// What a refusal says: that nothing is left until `wait` has passed, whichever rule that is down to.
+    pub fn for_refusal(self, wait: Span) -> Self {
+        let reset = if self.remaining == 0 { self.reset.max(wait) } else { wait };
+        Self { remaining: 0, reset, ..self }
+    }
+
     pub fn write(&self, headers: &mut HeaderMap) {
         headers.insert(&LIMIT, self.limit.into());
         headers.insert(&REMAINING, self.remaining.into());

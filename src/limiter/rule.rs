@@ -1,6 +1,6 @@
 //! A rule in force, with its state.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::AtomicBool};
 
 use super::{in_flight::InFlight, state::LimiterState, stats::RuleStats};
 use crate::{
@@ -18,6 +18,8 @@ pub struct ActiveRule {
     pub stats: Arc<RuleStats>,
     pub(super) in_flight: Arc<InFlight>,
     pub(super) state: Arc<LimiterState>,
+    /// The app has stated a cost that is not a number.
+    pub(super) has_logged_bad_cost: AtomicBool,
     /// For the rule's own numbers. `None` if it has no budget.
     own_handle: Option<TableHandle>,
     /// For each tier's numbers. `None` is unlimited.
@@ -52,7 +54,17 @@ impl ActiveRule {
             }
         }
         let stats = previous.map(|previous| previous.stats.clone()).unwrap_or_default();
-        Self { config, index, table, stats, in_flight, state, own_handle, tier_handles }
+        Self {
+            config,
+            index,
+            table,
+            stats,
+            in_flight,
+            state,
+            has_logged_bad_cost: false.into(),
+            own_handle,
+            tier_handles,
+        }
     }
 
     pub fn name(&self) -> &str {

@@ -226,7 +226,10 @@ fn a_client_that_leaves_in_the_middle_of_a_decision_gives_back_all_that_it_took(
 
     // This is as far as a decision has got while it waits for Redis.
     let facts = any.facts(&limiter);
-    let mut claims: Vec<_> = limiter.rules().iter().map(|rule| Claim::new(rule, &facts).ok().unwrap()).collect();
+    let mut claims = Claims::new();
+    for rule in limiter.rules() {
+        Claim::add(&mut claims, rule, &facts).ok().unwrap();
+    }
     for claim in &mut claims {
         claim.take_permit(START);
     }

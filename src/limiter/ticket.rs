@@ -1,5 +1,7 @@
 //! A request that has passed, from then until its exchange ends.
 
+use std::{ops::RangeInclusive, sync::atomic::Ordering::Relaxed};
+
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use http_body::Frame;
@@ -13,6 +15,7 @@ use super::{
 use crate::{
     algorithm::{Span, Timestamp},
     config::{APP_TIME_TOKEN, Charging},
+    request::printable,
 };
 
 /// Holds a request's permits, and is told of each event of its exchange, in this order:
@@ -24,13 +27,14 @@ use crate::{
 pub struct Ticket {
     permits: Vec<Permit>,
     send_at: Timestamp,
-    stage: Stage,
+    is_complete: bool,
+    progress: Progress,
 }
 
-enum Stage {
+enum Progress {
     /// Not yet sent. A request that rules hold takes up a slot.
     Waiting {
-        _slot: Option<HoldSlot>,
+        slot: Option<HoldSlot>,
     },
     Sent {
         at: Timestamp,
@@ -44,15 +48,38 @@ enum Stage {
 #[derive(Clone, Copy)]
 pub enum Reply<'a> {
     Answered(StatusCode, &'a HeaderMap),
-    /// The app may have got it, and did not answer.
+    /// The app may have got it, and crashed or was late. It counts as the status that the client gets for that.
+    Failed(StatusCode),
+    /// The app may have got it, and its client broke it off. It counts whatever the rule's statuses.
     Unanswered,
     /// The app never got it.
     Unsent,
 }
 
 impl Ticket {
-    pub(super) fn new(permits: Vec<Permit>, send_at: Timestamp, slot: Option<HoldSlot>) -> Self {
-        Self { permits, send_at, stage: Stage::Waiting { _slot: slot } }
+    pub(super) fn new(permits: Vec<Permit>, send_at: Timestamp, slot: Option<HoldSlot>, is_complete: bool) -> Self {
+        Self { permits, send_at, is_complete, progress: Progress::Waiting { slot } }
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        matches!(self.progress, Progress::Waiting { slot: Some(_) })
+    }
+
+    /// False if the request is to be decided once more after its hold, for places and reservations.
+    pub fn is_complete(&self) -> bool {
+        self.is_complete
+    }
+
+    /// Gives up the room for a held request, which that second decision may need.
+    pub fn on_hold_end(&mut self) {
+        self.progress = Progress::Waiting { slot: None };
+    }
+
+    /// Takes over what that second decision granted.
+    pub fn complete(&mut self, mut rest: Self) {
+        self.permits.append(&mut rest.permits);
+        self.send_at = rest.send_at;
+        self.is_complete = true;
     }
 
     /// When the request may be sent: the time of its decision, or the end of its hold.
@@ -72,7 +99,7 @@ impl Ticket {
 
     /// The request is on its way to the app.
     pub fn on_send(&mut self, now: Timestamp) {
-        self.stage = Stage::Sent { at: now };
+        self.progress = Progress::Sent { at: now };
         for permit in &mut self.permits {
             permit.commit();
         }
@@ -105,8 +132,8 @@ impl Ticket {
 
     /// The response body has given its next frame, or its end.
     pub fn on_frame<E>(&mut self, next: &Option<Result<Frame<Bytes>, E>>) {
-        match (next, &mut self.stage) {
-            (Some(Ok(frame)), Stage::Replied { body_bytes }) => {
+        match (next, &mut self.progress) {
+            (Some(Ok(frame)), Progress::Replied { body_bytes }) => {
                 *body_bytes += frame.data_ref().map_or(0, Bytes::len) as u64
             }
             (Some(_), _) => {}
@@ -116,9 +143,9 @@ impl Ticket {
 
     /// The bytes of the response body so far.
     pub fn body_bytes(&self) -> u64 {
-        match self.stage {
-            Stage::Replied { body_bytes } => body_bytes,
-            Stage::Waiting { .. } | Stage::Sent { .. } => 0,
+        match self.progress {
+            Progress::Replied { body_bytes } => body_bytes,
+            Progress::Waiting { .. } | Progress::Sent { .. } => 0,
         }
     }
 
@@ -140,8 +167,8 @@ impl Ticket {
     /// Gives the tasks that are taking those charges to Redis.
     fn settle(&mut self, reply: Reply<'_>, now: Timestamp) -> Vec<JoinHandle<()>> {
         let mut tasks = Vec::new();
-        let Stage::Sent { at } = self.stage else { return tasks };
-        self.stage = Stage::Replied { body_bytes: 0 };
+        let Progress::Sent { at } = self.progress else { return tasks };
+        self.progress = Progress::Replied { body_bytes: 0 };
         for permit in &mut self.permits {
             if let PermitKind::Reservation { .. } = permit.kind {
                 let cost = final_cost(permit, reply, now - at);
@@ -166,23 +193,40 @@ impl Drop for Ticket {
 
 /// What a reservation is charged, given the reply and how long the app took over it.
 fn final_cost(permit: &Permit, reply: Reply<'_>, took: Span) -> u64 {
-    let charging = permit.rule.config.budget().map(|budget| &budget.charging);
-    match (charging, reply) {
+    let rule = &permit.rule;
+    let counts = |statuses: &[RangeInclusive<u16>], status: StatusCode| {
+        statuses.is_empty() || statuses.iter().any(|range| range.contains(&status.as_u16()))
+    };
+    match (rule.config.budget().map(|budget| &budget.charging), reply) {
         (_, Reply::Unsent) => 0,
         (Some(Charging::AppTime), _) => took.div_ceil(APP_TIME_TOKEN),
-        (Some(Charging::OnAnswer { statuses, header }), Reply::Answered(status, headers)) => {
-            let counts = statuses.is_empty() || statuses.iter().any(|range| range.contains(&status.as_u16()));
-            let stated = header.as_ref().and_then(|name| stated_cost(headers.get(name)?.as_bytes()));
-            if counts { stated.unwrap_or(permit.cost) } else { 0 }
+        (Some(Charging::OnAnswer { statuses, .. }), Reply::Answered(status, _) | Reply::Failed(status))
+            if !counts(statuses, status) =>
+        {
+            0
+        }
+        (Some(Charging::OnAnswer { header: Some(name), .. }), Reply::Answered(_, headers)) => {
+            let Some(value) = headers.get(name) else { return permit.cost };
+            stated_cost(value.as_bytes()).unwrap_or_else(|| {
+                if !rule.has_logged_bad_cost.swap(true, Relaxed) {
+                    let value = printable(value.as_bytes());
+                    tracing::warn!(rule = %rule.name(), "the app's {name} is `{value}`, not a number, so `cost` is charged");
+                }
+                permit.cost
+            })
         }
         _ => permit.cost,
     }
 }
 
-/// A whole number. One too large to read is as large as can be, not invalid and so cheap.
+/// A decimal number, rounded up. One too large to read is as large as can be, not invalid and so cheap.
 fn stated_cost(value: &[u8]) -> Option<u64> {
-    if value.is_empty() || !value.iter().all(u8::is_ascii_digit) {
+    let text = str::from_utf8(value).ok()?;
+    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+    let mut digits = whole.bytes().chain(fraction.bytes()).peekable();
+    if digits.peek().is_none() || !digits.all(|digit| digit.is_ascii_digit()) {
         return None;
     }
-    Some(str::from_utf8(value).ok()?.parse().unwrap_or(u64::MAX))
+    let whole: u64 = if whole.is_empty() { 0 } else { whole.parse().unwrap_or(u64::MAX) };
+    Some(whole.saturating_add(fraction.bytes().any(|digit| digit != b'0').into()))
 }

@@ -13,7 +13,7 @@ pub const CLIENT_LEFT: u16 = 499;
 
 #[derive(Serialize, Deserialize)]
 pub struct JsonLine<'a> {
-    /// When the rules last decided the request, in RFC 3339.
+    /// When the rules decided the request, before any hold, in RFC 3339.
     pub time: String,
     pub client: IpAddr,
     pub method: Cow<'a, str>,

@@ -3,15 +3,18 @@
 use std::{
     cell::OnceCell,
     convert::Infallible,
+    future::poll_fn,
     io,
     net::IpAddr,
+    pin::{Pin, pin},
     rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
+    task::Poll,
 };
 
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, StatusCode, header, request::Parts};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 
 use super::{
     access::AccessEntry,
@@ -20,7 +23,7 @@ use super::{
     error::ProxyError,
     error_format::ErrorFormat,
     proxy_hint::proxy_header_advice,
-    request_body::RequestBody,
+    request_body::{BodyProgress, RequestBody},
     response_body::ResponseBody,
     upstream::{self, Affinity, ClientHop, Sender, UpstreamPlace},
     worker::{Worker, WorkerGeneration},
@@ -68,7 +71,8 @@ impl Exchange {
         if let Some(redirect) = downstream::https_redirect(&head, self.connection.peer, &generation.config) {
             return Err(NotForwarded::Response(redirect.into()));
         }
-        let facts = limiter.facts(&head.method, &head.uri, &head.headers, Some(self.client))?;
+        let mut facts = limiter.facts(&head.method, &head.uri, &head.headers, Some(self.client))?;
+        facts.has_body = body.size_hint().exact() != Some(0);
         let readings = self.connection.account.memory(facts.path.heap_bytes());
         let route = facts.route?.index;
         self.route = Some(route);
@@ -94,11 +98,14 @@ impl Exchange {
         }
 
         // If places, answers or time are counted, a client must not escape the count by hanging up.
+        let progress = body.progress();
         let request = Request::from_parts(head, body);
         if place.is_some() || ticket.must_follow() {
-            Ok(self.forward_even_if_dropped(request, route, ticket, place, now).await?)
+            let forward = pin!(self.forward_even_if_dropped(request, route, ticket, place, now));
+            Ok(unless_body_fails(progress.as_deref(), forward).await?)
         } else {
-            Ok(self.forward(request, route, ticket, now).await?)
+            let forward = pin!(self.forward(request, route, ticket, now));
+            Ok(unless_body_fails(progress.as_deref(), forward).await?)
         }
     }
 
@@ -142,13 +149,15 @@ impl Exchange {
             &generation.header_policy,
         );
 
+        let progress = request.body().progress();
         ticket.on_send(sent_at);
         let result = upstream::send(pool, request, self.sender(), sent_at).await;
         let now = generation.limiter.now();
         let reply = match &result {
             Ok((response, _)) => Reply::Answered(response.status(), response.headers()),
-            Err(failure) if failure.may_have_arrived => Reply::Unanswered,
-            Err(_) => Reply::Unsent,
+            Err(failure) if !failure.may_have_arrived => Reply::Unsent,
+            Err(_) if progress.is_some_and(|body| body.has_failed()) => Reply::Unanswered,
+            Err(failure) => Reply::Failed(failure.error.status()),
         };
         self.entry.on_reply(reply, sent_at, now);
         ticket.on_reply(reply, now).await;
@@ -182,7 +191,7 @@ impl Exchange {
             peer: peer.address,
             host,
             peer_value: self.connection.per_connection.peer_value.get_or_init(|| upstream::address_value(peer.address)),
-            is_trusted: self.current.generation.config.policy.client.trusted_proxies.contains(peer.address),
+            is_trusted: self.client.is_relayed,
             is_secure: peer.is_secure,
         }
     }
@@ -216,6 +225,17 @@ impl Exchange {
             None => self.connection.handler.shared.unrouted.count(status),
         }
     }
+}
+
+/// The result of `forward`, unless the client breaks its body first. It is then told so at once.
+fn unless_body_fails<T>(
+    body: Option<&BodyProgress>,
+    mut forward: Pin<&mut impl Future<Output = Result<T, ProxyError>>>,
+) -> impl Future<Output = Result<T, ProxyError>> {
+    poll_fn(move |cx| match body.map(|body| body.poll_failure(cx)) {
+        Some(Poll::Ready(error)) => Poll::Ready(Err(error)),
+        _ => forward.as_mut().poll(cx),
+    })
 }
 
 impl<T: Into<ProxyError>> From<T> for NotForwarded {

@@ -3,10 +3,11 @@
 use std::{
     cell::Cell,
     collections::VecDeque,
+    convert::Infallible,
     future::{pending, poll_fn},
     pin::{Pin, pin},
     rc::Rc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
     time::Duration,
 };
 
@@ -40,7 +41,7 @@ const LINGER: Duration = Duration::from_secs(2);
 pub struct RequestBody(Option<Box<BodyReader>>);
 
 struct BodyReader {
-    /// Taken only as the reader is dropped.
+    /// Taken once nothing more is to be read.
     incoming: Option<Incoming>,
     /// Read, and not yet passed on. It is one buffer, so that tiny chunks cost no more than their bytes.
     ahead: Vec<u8>,
@@ -65,15 +66,13 @@ struct BodyReader {
 pub struct BodyProgress {
     /// When a part was last handed to the app. `None` while the client is being waited for.
     handed_over: Cell<Option<Instant>>,
+    has_failed: Cell<bool>,
+    /// How it failed, until that is told to the task that `waker` wakes.
     error: Cell<Option<ProxyError>>,
+    waker: Cell<Option<Waker>>,
     /// The app has not taken all of the last part. Hyper would go on to buffer several more.
     pub app_is_behind: Cell<bool>,
 }
-
-/// The client's body failed. [`BodyProgress::take_error`] says how.
-#[derive(Debug, thiserror::Error)]
-#[error("the client's body failed")]
-pub struct BodyFailed;
 
 impl BodyProgress {
     /// Since when we have been waiting for the app, and not for the client.
@@ -81,9 +80,24 @@ impl BodyProgress {
         self.handed_over.get().unwrap_or_else(Instant::now)
     }
 
-    /// What the client did wrong, if that is why sending failed.
-    pub fn take_error(&self) -> Option<ProxyError> {
-        self.error.take()
+    /// Whether the client broke the body off, stalled or sent too much. Nothing more of it comes.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.get()
+    }
+
+    /// Ready, once, with what the client did wrong.
+    pub fn poll_failure(&self, cx: &mut Context<'_>) -> Poll<ProxyError> {
+        self.waker.set(Some(cx.waker().clone()));
+        self.error.take().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    fn fail(&self, error: ProxyError) {
+        self.handed_over.set(Some(Instant::now()));
+        self.has_failed.set(true);
+        self.error.set(Some(error));
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
     }
 }
 
@@ -92,8 +106,13 @@ impl RequestBody {
         if incoming.is_end_stream() {
             return Self(None);
         }
-        let progress =
-            BodyProgress { handed_over: Some(Instant::now()).into(), error: None.into(), app_is_behind: false.into() };
+        let progress = BodyProgress {
+            handed_over: Some(Instant::now()).into(),
+            has_failed: false.into(),
+            error: None.into(),
+            waker: None.into(),
+            app_is_behind: false.into(),
+        };
         let mut reader = Box::new(BodyReader {
             incoming: Some(incoming),
             ahead: Vec::new(),
@@ -123,7 +142,7 @@ impl RequestBody {
         }
     }
 
-    /// Calls `listener` when the last of the body comes from the client. It lives as long as the body.
+    /// Calls `listener` when the last of the body comes from the client. It lives until the body fails or is dropped.
     pub fn on_received(&mut self, listener: impl FnMut() + 'static) {
         if let Some(reader) = &mut self.0 {
             reader.on_received.push(Box::new(listener));
@@ -233,15 +252,16 @@ impl BodyReader {
         }
         Poll::Ready(Ok(frame))
     }
-}
 
-/// Dropping an unfinished HTTP/2 body resets its stream. Some clients, curl among them, then lose the
-/// response that came just before, so the body is read for a moment longer.
-impl Drop for BodyReader {
-    fn drop(&mut self) {
-        if self.is_http2
-            && !self.is_received()
-            && let Some(mut incoming) = self.incoming.take()
+    /// Lets go of the client's side.
+    ///
+    /// Dropping an unfinished HTTP/2 body resets its stream. Some clients, curl among them, then lose the
+    /// response that came just before, so the body is read for a moment longer.
+    fn stop_reading(&mut self) {
+        self.on_received.clear();
+        let lingers = self.is_http2 && !self.is_received();
+        if let Some(mut incoming) = self.incoming.take()
+            && lingers
         {
             let memory = self.account.memory(sizes::STREAM_SLOT);
             spawn_local(timeout(LINGER, async move {
@@ -252,12 +272,23 @@ impl Drop for BodyReader {
     }
 }
 
+impl Drop for BodyReader {
+    fn drop(&mut self) {
+        self.stop_reading();
+    }
+}
+
+/// A body that fails never ends. At an error hyper would close the connection, and with it the only
+/// way to know when the app has finished. The app's socket closes its sending half instead.
 impl Body for RequestBody {
     type Data = Bytes;
-    type Error = BodyFailed;
+    type Error = Infallible;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BodyFailed>>> {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         let Some(reader) = &mut self.0 else { return Poll::Ready(None) };
+        if reader.progress.has_failed() {
+            return Poll::Pending;
+        }
         if !reader.ahead.is_empty() {
             let ahead = std::mem::take(&mut reader.ahead);
             reader.count_memory();
@@ -274,8 +305,10 @@ impl Body for RequestBody {
         match ready!(reader.poll_client(cx)) {
             Ok(frame) => Poll::Ready(frame.map(Ok)),
             Err(error) => {
-                reader.progress.error.set(Some(error));
-                Poll::Ready(Some(Err(BodyFailed)))
+                reader.stop_reading();
+                reader.memory.resize(0);
+                reader.progress.fail(error);
+                Poll::Pending
             }
         }
     }

@@ -93,8 +93,8 @@ impl LoggedRequest {
         }
     }
 
-    /// The claim that Penstock logged for a rule of this name and key.
-    pub(super) fn claim(&self, rule: &Rule) -> Option<&LoggedClaim> {
-        self.claims.as_ref()?.iter().find(|claim| claim.rule == rule.name && claim.by == rule.key.to_string())
+    /// The claims that Penstock logged for a rule of this name and key.
+    pub(super) fn claims_on(&self, rule: &Rule) -> impl Iterator<Item = &LoggedClaim> {
+        self.claims.iter().flatten().filter(|claim| claim.rule == rule.name && claim.by == rule.key.to_string())
     }
 }

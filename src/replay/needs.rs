@@ -5,7 +5,7 @@ use http::{HeaderName, header};
 use super::logged::LoggedRequest;
 use crate::{
     config::{Charging, Kind, Rule},
-    request::{Input, Router, same_parameter},
+    request::{Input, Router, parameter},
 };
 
 enum Need {
@@ -27,10 +27,10 @@ pub struct Needs {
 impl Needs {
     pub fn of(rule: &Rule, router: &Router) -> Self {
         let header = |name: &HeaderName| (Need::Header(name.clone()), format!("the {name} header is not logged"));
-        let parameter = |name: &String| (Need::Parameter(name.clone()), format!("the {name} parameter is masked"));
+        let masked = |name: &String| (Need::Parameter(name.clone()), format!("the {name} parameter is masked"));
         let mut needs = Vec::new();
         for matcher in rule.matchers() {
-            needs.extend(matcher.queries.iter().map(|(name, _)| parameter(name)));
+            needs.extend(matcher.queries.iter().map(|(name, _)| masked(name)));
             needs.extend(matcher.headers.iter().map(|(name, _)| header(name)));
             needs.extend(
                 (!matcher.hosts.is_empty() || (router.needs().host && !matcher.routes.is_empty()))
@@ -40,7 +40,7 @@ impl Needs {
         let for_matching = needs.len();
         needs.extend(rule.key.inputs().map(|input| match input {
             Input::Header(name) => header(&name),
-            Input::Parameter(name) => parameter(&name),
+            Input::Parameter(name) => masked(&name),
         }));
         let durations = (Need::Duration, "the log has no durations".into());
         needs.extend(match (&rule.kind, rule.budget().map(|budget| &budget.charging)) {
@@ -58,8 +58,7 @@ impl Needs {
         let met = |need: &Need| match need {
             Need::Header(name) => line.shows(name),
             Need::Parameter(name) => {
-                let mut pairs = form_urlencoded::parse(line.uri.query().unwrap_or_default().as_bytes());
-                !pairs.any(|(found, value)| value == "***" && same_parameter(&found, name))
+                !parameter(line.uri.query().unwrap_or_default(), name).any(|(_, value)| value == "***")
             }
             Need::Duration => line.duration.is_some(),
             Need::StatedCost => false,

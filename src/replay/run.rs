@@ -18,7 +18,7 @@ use super::{
 use crate::{
     algorithm::Timestamp,
     config::Policy,
-    limiter::{ActiveRule, Attempt, Claim, Limiter, NoClaim, Reply, Ticket, Verdict, WaitQueue, Waiter},
+    limiter::{ActiveRule, Attempt, Claim, Claims, Limiter, NoClaim, Reply, Stage, Ticket, Verdict, WaitQueue, Waiter},
     request::Facts,
 };
 
@@ -67,6 +67,8 @@ struct Run {
 /// A request that waits for a place, or for other requests' answers.
 struct Blocked {
     line: LoggedRequest,
+    /// What it was granted before its hold, if it has had one.
+    ticket: Option<Ticket>,
     waiter: Box<Waiter>,
 }
 
@@ -77,6 +79,8 @@ enum Next {
 }
 
 enum Event {
+    /// A held request is due, and still needs places or reservations.
+    HoldEnd(Ticket, Box<LoggedRequest>),
     Reply(Ticket, Box<LoggedRequest>),
     /// The response has ended, or the client has left.
     End(Ticket),
@@ -92,9 +96,13 @@ impl Run {
 
     fn arrive(&mut self, line: LoggedRequest) {
         self.tally.note_line(&line, &self.limiter);
+        self.begin_stage(line, None);
+    }
+
+    fn begin_stage(&mut self, line: LoggedRequest, ticket: Option<Ticket>) {
         // Penstock logs the time of its last decision, so a request that it refused has done its waiting.
         let attempt = if line.was_refused { Attempt::Only } else { Attempt::First };
-        if let Some(blocked) = self.decide(line, attempt) {
+        if let Some(blocked) = self.decide(line, ticket, attempt) {
             self.plan(blocked.waiter.deadline, Event::Deadline);
             self.enqueue(blocked);
         }
@@ -112,10 +120,15 @@ impl Run {
             let ((time, _), event) = next.remove_entry();
             self.now = self.now.max(time);
             match event {
+                Event::HoldEnd(mut ticket, line) => {
+                    ticket.on_hold_end();
+                    self.begin_stage(*line, Some(ticket));
+                }
                 Event::Reply(mut ticket, line) => {
                     let headers = self.stated_costs(&line);
                     let reply = match (line.unsent, line.unanswered) {
                         (true, _) => Reply::Unsent,
+                        (_, true) if line.status.is_server_error() => Reply::Failed(line.status),
                         (_, true) => Reply::Unanswered,
                         _ => Reply::Answered(line.status, &headers),
                     };
@@ -135,7 +148,9 @@ impl Run {
         let mut blocked_elsewhere = Vec::new();
         for (queue, mut requests) in std::mem::take(&mut self.queues) {
             while let Some(first) = requests.pop_front() {
-                let Some(blocked) = self.decide(first.line, Attempt::Retry(first.waiter)) else { continue };
+                let Some(blocked) = self.decide(first.line, first.ticket, Attempt::Retry(first.waiter)) else {
+                    continue;
+                };
                 if Arc::ptr_eq(&blocked.waiter.queue, &queue) {
                     requests.push_front(blocked);
                     self.queues.push((queue, requests));
@@ -153,24 +168,29 @@ impl Run {
     fn stated_costs(&self, line: &LoggedRequest) -> HeaderMap {
         let stated = self.limiter.rules().iter().filter_map(|rule| {
             let name = rule.config.cost_header()?;
-            Some((name.clone(), line.claim(&rule.config)?.stated.as_ref()?.parse().ok()?))
+            Some((name.clone(), line.claims_on(&rule.config).next()?.stated.as_ref()?.parse().ok()?))
         });
         stated.collect()
     }
 
     /// Gives the request back if it has to wait.
-    fn decide(&mut self, line: LoggedRequest, attempt: Attempt) -> Option<Blocked> {
-        match self.ask_limiter(&line, attempt)? {
-            Next::Wait(waiter) => Some(Blocked { line, waiter }),
-            Next::Send(ticket) => {
+    fn decide(&mut self, line: LoggedRequest, ticket: Option<Ticket>, attempt: Attempt) -> Option<Blocked> {
+        let stage = if ticket.is_some() { Stage::AfterHold } else { Stage::Arrival };
+        match (self.ask_limiter(&line, stage, attempt), ticket) {
+            (Some(Next::Wait(waiter)), ticket) => return Some(Blocked { line, ticket, waiter }),
+            (Some(Next::Send(ticket)), None) => self.send(ticket, line),
+            (Some(Next::Send(rest)), Some(mut ticket)) => {
+                ticket.complete(rest);
                 self.send(ticket, line);
-                None
             }
+            (None, Some(mut ticket)) => ticket.on_end_at(self.now),
+            (None, None) => {}
         }
+        None
     }
 
     /// Tallies all but a wait. `None` if the request goes no further.
-    fn ask_limiter(&mut self, line: &LoggedRequest, attempt: Attempt) -> Option<Next> {
+    fn ask_limiter(&mut self, line: &LoggedRequest, stage: Stage, attempt: Attempt) -> Option<Next> {
         if !line.reached_the_rules {
             return None;
         }
@@ -182,11 +202,14 @@ impl Run {
             return None;
         }
 
-        let is_retry = matches!(attempt, Attempt::Retry(_));
+        let is_retry = stage == Stage::AfterHold || matches!(attempt, Attempt::Retry(_));
         let admission = limiter.admission(
             &facts,
+            stage,
             || *now,
-            |rule| claim(rule, &needs[rule.index], line, &facts, &mut tally.rules[rule.index], is_retry),
+            |claims, rule| {
+                add_claims(claims, rule, &needs[rule.index], line, &facts, &mut tally.rules[rule.index], is_retry)
+            },
         );
         let mut admission = match admission {
             Ok(admission) => admission,
@@ -201,7 +224,7 @@ impl Run {
             Verdict::Pass(ticket) => Some(Next::Send(ticket)),
             Verdict::Reject(_) => None,
         };
-        tally.note_decision(&facts, client, &admission.decision(), limiter);
+        tally.note_decision(&facts, client, stage, &admission.decision(), limiter);
         next
     }
 
@@ -210,6 +233,7 @@ impl Run {
         let send_at = ticket.send_at();
         match line.left_after.map(|stay| line.time + stay) {
             Some(left) if left < send_at => self.plan(left, Event::End(ticket)),
+            _ if !ticket.is_complete() => self.plan(send_at, Event::HoldEnd(ticket, line.into())),
             _ if ticket.is_empty() => {}
             _ => {
                 ticket.on_send(send_at);
@@ -219,33 +243,34 @@ impl Run {
     }
 }
 
-/// A line's claim on a rule. What the line does not show comes from the claim that Penstock logged.
-fn claim<'a>(
+/// Adds a line's claims on a rule. What the line does not show comes from the claims that Penstock logged.
+fn add_claims<'a>(
+    claims: &mut Claims<'a>,
     rule: &'a Arc<ActiveRule>,
     needs: &Needs,
     line: &LoggedRequest,
     facts: &'a Facts<'_>,
     tally: &mut RuleTally,
     is_retry: bool,
-) -> Result<Claim<'a>, NoClaim> {
+) -> Result<(), NoClaim> {
     if tally.never_shown.is_some() && needs.is_shown_by(line) {
         tally.never_shown = None;
     }
-    let Some((why, tells_match)) = needs.lacking(line) else { return Claim::new(rule, facts) };
+    let Some((why, tells_match)) = needs.lacking(line) else { return Claim::add(claims, rule, facts) };
     let config = &rule.config;
-    let logged = line.claim(config).and_then(|logged| Some((logged, logged.key.parse().ok()?)));
-    tally.has_logged_claims |= logged.is_some();
+    let mut logged = line.claims_on(config).filter_map(|logged| Some((logged, logged.key.parse().ok()?))).peekable();
+    tally.has_logged_claims |= logged.peek().is_some();
     if tells_match && (!config.matches(facts) || config.excepts(facts)) {
         return Err(NoClaim::Unmatched);
     }
-    let Some((logged, key)) = logged else {
-        if !is_retry {
-            tally.note_undecided(why, line.claims.is_some());
-        }
-        return Err(NoClaim::Unmatched);
-    };
-    let tier = config
-        .budget()
-        .and_then(|budget| budget.tiers.iter().position(|tier| Some(&tier.name) == logged.tier.as_ref()));
-    Ok(Claim::with_key(rule, key, tier, facts))
+    if logged.peek().is_none() && !is_retry {
+        tally.note_undecided(why, line.claims.is_some());
+    }
+    for (logged, key) in logged {
+        let tier = config
+            .budget()
+            .and_then(|budget| budget.tiers.iter().position(|tier| Some(&tier.name) == logged.tier.as_ref()));
+        claims.push(Claim::with_key(rule, key, tier, facts));
+    }
+    Ok(())
 }

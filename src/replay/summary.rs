@@ -11,7 +11,7 @@ use super::{inputs::Counts, logged::LoggedRequest, needs::Needs};
 use crate::{
     algorithm::{MINUTE, SECOND, Span, Timestamp},
     config::{Budget, Kind},
-    limiter::{Decision, Limiter, Outcome},
+    limiter::{Decision, Limiter, Outcome, Stage},
     metrics::Frequent,
     request::{Client, Facts, format_network, is_private, printable},
 };
@@ -167,7 +167,14 @@ impl Tally {
         self.coarse += u64::from(line.coarse);
     }
 
-    pub fn note_decision(&mut self, facts: &Facts<'_>, client: Client, decision: &Decision<'_, '_>, limiter: &Limiter) {
+    pub fn note_decision(
+        &mut self,
+        facts: &Facts<'_>,
+        client: Client,
+        stage: Stage,
+        decision: &Decision<'_, '_>,
+        limiter: &Limiter,
+    ) {
         for claim in decision.rules() {
             let held = claim.outcome == Some(Outcome::Held);
             let refused = claim.outcome.is_some_and(Outcome::is_refusal);
@@ -182,7 +189,12 @@ impl Tally {
                 own.peak = own.peak.max(((balance.size - balance.remaining) * 100).div_ceil(balance.size) as u8);
             }
         }
-        self.note_request(facts, client, decision.outcome == Outcome::Refused, decision.time);
+        if stage == Stage::Arrival {
+            self.note_request(client, decision.time);
+        }
+        if decision.outcome == Outcome::Refused {
+            self.note_refusal(facts, client, decision.time);
+        }
     }
 
     /// Notes a request that a rule cannot key, and so turns away with 400.
@@ -191,26 +203,25 @@ impl Tally {
         rule.matched += 1;
         rule.refused += 1;
         rule.clients.entry(client.network).or_default().refused = true;
-        self.note_request(facts, client, true, now);
+        self.note_request(client, now);
+        self.note_refusal(facts, client, now);
     }
 
-    fn note_request(&mut self, facts: &Facts<'_>, client: Client, refused: bool, now: Timestamp) {
-        let own = self.clients.entry(client.network).or_default();
-        let interval = self.minutes.entry(now.since_epoch() / MINUTE).or_default();
+    fn note_request(&mut self, client: Client, now: Timestamp) {
         self.decided += 1;
-        own.requests += 1;
-        interval.requests += 1;
-        if refused {
-            own.refused += 1;
-            interval.refused += 1;
-            let agent = facts
-                .headers
-                .get(header::USER_AGENT)
-                .map_or("(no user agent)".into(), |agent| printable(agent.as_bytes()));
-            let path = format!("{} {}", facts.method, printable(facts.uri.path().as_bytes()));
-            for (details, text) in own.details.get_or_insert_default().iter_mut().zip([path, agent]) {
-                details.note(text, || 0).into_iter().for_each(|count| *count += 1);
-            }
+        self.clients.entry(client.network).or_default().requests += 1;
+        self.minutes.entry(now.since_epoch() / MINUTE).or_default().requests += 1;
+    }
+
+    fn note_refusal(&mut self, facts: &Facts<'_>, client: Client, now: Timestamp) {
+        let own = self.clients.entry(client.network).or_default();
+        own.refused += 1;
+        self.minutes.entry(now.since_epoch() / MINUTE).or_default().refused += 1;
+        let agent =
+            facts.headers.get(header::USER_AGENT).map_or("(no user agent)".into(), |agent| printable(agent.as_bytes()));
+        let path = format!("{} {}", facts.method, printable(facts.uri.path().as_bytes()));
+        for (details, text) in own.details.get_or_insert_default().iter_mut().zip([path, agent]) {
+            details.note(text, || 0).into_iter().for_each(|count| *count += 1);
         }
     }
 

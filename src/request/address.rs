@@ -19,18 +19,46 @@ const PRIVATE: [&str; 8] = [
 /// The first 96 bits of the NAT64 prefix, `64:ff9b::/96` (RFC 6052).
 const NAT64: u128 = 0x0064_ff9b << 64;
 
+/// The first 16 bits of a 6to4 address (RFC 3056), and the first 32 of a Teredo one (RFC 4380).
+const SIX_TO_FOUR: u128 = 0x2002;
+const TEREDO: u128 = 0x2001_0000;
+
 /// The address itself, or the IPv4 address that an IPv4-mapped or NAT64 one stands for.
+///
+/// NAT64's prefix never stands for a private address (RFC 6052, 3.1), so it cannot be used to pass for one.
 pub fn canonical(address: IpAddr) -> IpAddr {
     match address {
-        IpAddr::V6(v6) if v6.to_bits() >> 32 == NAT64 => Ipv4Addr::from_bits(v6.to_bits() as u32).into(),
+        IpAddr::V6(v6) if v6.to_bits() >> 32 == NAT64 && !is_private(counted_as(address)) => counted_as(address),
         other => other.to_canonical(),
     }
+}
+
+/// The address itself, or the IPv4 address whose holder has it. That is for counting, and proves nothing.
+pub fn counted_as(address: IpAddr) -> IpAddr {
+    let IpAddr::V6(v6) = address else { return address };
+    let embedded = match v6.to_bits() {
+        bits if bits >> 32 == NAT64 => bits,
+        bits if bits >> 112 == SIX_TO_FOUR => bits >> 80,
+        bits if bits >> 96 == TEREDO => !bits,
+        _ => return address,
+    };
+    Ipv4Addr::from_bits(embedded as u32).into()
 }
 
 /// Reads an address as proxies write it: bare, in brackets, or with a port.
 pub fn parse_address(text: &str) -> Option<IpAddr> {
     let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-    bare.parse().ok().or_else(|| text.parse::<SocketAddr>().ok().map(|socket| socket.ip())).map(canonical)
+    bare.parse().ok().map(canonical).or_else(|| parse_address_with_port(text))
+}
+
+/// Reads an address that has a port, in brackets or not.
+pub fn parse_address_with_port(text: &str) -> Option<IpAddr> {
+    if let Ok(socket) = text.parse::<SocketAddr>() {
+        return Some(canonical(socket.ip()));
+    }
+    let (address, port) = text.rsplit_once(':')?;
+    port.parse::<u16>().ok()?;
+    address.parse().ok().map(canonical)
 }
 
 /// The network that `address` lies in, by the prefix length for its family.

@@ -5,10 +5,17 @@ use std::net::IpAddr;
 use http::{HeaderMap, HeaderName, header::FORWARDED};
 use ipnet::IpNet;
 
-use super::{AddressSet, canonical, network, parse_address};
+use super::{
+    AddressSet,
+    address::{counted_as, parse_address_with_port},
+    canonical, network, parse_address,
+};
 
 pub static X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 pub static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+
+/// It always has a port and never brackets, so that `2001:db8::1:443` would read as an address.
+const CLOUDFRONT_HEADER: &str = "cloudfront-viewer-address";
 
 /// How to find a request's client.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +36,17 @@ pub struct Client {
     pub exempt: bool,
     /// `address` is only a trusted hop, behind which stood something that is no address.
     pub obscured: bool,
+    /// The peer is a trusted proxy.
+    pub is_relayed: bool,
+    /// The header names earlier hops too, which are not believed.
+    pub has_earlier_hops: bool,
+}
+
+impl Client {
+    /// The address that it is counted by, which for a 6to4 or Teredo client is its IPv4 one.
+    pub fn counted_address(&self) -> IpAddr {
+        counted_as(self.address)
+    }
 }
 
 impl Default for ClientPolicy {
@@ -42,31 +60,45 @@ impl ClientPolicy {
     /// Walks from `peer` back through the header, for as long as each hop is trusted.
     pub fn identify(&self, peer: IpAddr, headers: &HeaderMap) -> Client {
         let mut address = canonical(peer);
-        if self.trusted_proxies.contains(address) {
-            let lines = headers.get_all(&self.ip_header).into_iter().rev();
-            // Every comma splits, quoted or not: a quote that the client leaves open must not
-            // swallow the entries that our proxies append.
-            for entry in lines.flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b',')) {
-                match self.read_entry(entry) {
-                    Some(hop) if self.trusted_proxies.contains(hop) => address = hop,
-                    Some(client) => return self.client(client),
-                    None => {
-                        return Client { exempt: false, obscured: true, ..self.client(address) };
-                    }
-                }
+        if !self.trusted_proxies.contains(address) {
+            return self.client(address);
+        }
+        let relayed = |address| Client { is_relayed: true, ..self.client(address) };
+        let obscured = |address| Client { exempt: false, obscured: true, ..relayed(address) };
+        // Every comma splits, quoted or not: a quote that the client leaves open must not
+        // swallow the entries that our proxies append.
+        let lines = headers.get_all(&self.ip_header).into_iter().rev();
+        let entries = lines.flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b','));
+        let mut entries = entries.map(<[u8]>::trim_ascii).filter(|entry| !entry.is_empty());
+        let mut is_blank = true;
+        while let Some(entry) = entries.next() {
+            is_blank = false;
+            match self.read_entry(entry) {
+                Some(hop) if self.trusted_proxies.contains(hop) => address = hop,
+                Some(client) => return Client { has_earlier_hops: entries.next().is_some(), ..relayed(client) },
+                None => return obscured(address),
             }
         }
-        self.client(address)
+        if is_blank && headers.contains_key(&self.ip_header) { obscured(address) } else { relayed(address) }
     }
 
     /// The client at a canonical address.
     pub fn client(&self, address: IpAddr) -> Client {
-        let network = network(address, 32, self.ipv6_prefix);
-        Client { address, network, exempt: self.exempt.contains(address), obscured: false }
+        Client {
+            address,
+            network: network(counted_as(address), 32, self.ipv6_prefix),
+            exempt: self.exempt.contains(address),
+            obscured: false,
+            is_relayed: false,
+            has_earlier_hops: false,
+        }
     }
 
     fn read_entry(&self, entry: &[u8]) -> Option<IpAddr> {
-        let entry = str::from_utf8(entry).ok()?.trim();
+        let entry = str::from_utf8(entry).ok()?;
+        if self.ip_header.as_str() == CLOUDFRONT_HEADER {
+            return parse_address_with_port(entry).or_else(|| parse_address(entry));
+        }
         if self.ip_header != FORWARDED {
             return parse_address(entry);
         }
@@ -90,7 +122,7 @@ mod tests {
 
     #[test]
     fn the_client_is_the_first_untrusted_hop_from_the_right() {
-        let rows: [(&str, &[&str], &str); 10] = [
+        let rows: [(&str, &[&str], &str); 15] = [
             ("203.0.113.5", &["1.1.1.1"], "203.0.113.5/32"),
             ("10.0.0.1", &["1.1.1.1, 198.51.100.1"], "198.51.100.1/32"),
             ("10.0.0.1", &["198.51.100.2, 10.0.0.2"], "198.51.100.2/32"),
@@ -101,6 +133,11 @@ mod tests {
             ("10.0.0.1", &[], "10.0.0.1/32"),
             ("::ffff:192.0.2.1", &[], "192.0.2.1/32"),
             ("2001:db8::aaaa:1", &[], "2001:db8::/64"),
+            ("2002:c000:201:77::1", &[], "192.0.2.1/32"),
+            ("2001:0:4136:e378:8000:63bf:3fff:fdd2", &[], "192.0.2.45/32"),
+            ("10.0.0.1", &["2001:db8:1:2:3:4:5:6:443"], "2001:db8:1:2::/64"),
+            ("10.0.0.1", &["2001:db8::1:46532"], "2001:db8::/64"),
+            ("10.0.0.1", &["1.1.1.1, 198.51.100.1, , 10.0.0.2,", ""], "198.51.100.1/32"),
         ];
         for (peer, lines, expected) in rows {
             assert_eq!(identify("x-forwarded-for", peer, lines).network.to_string(), expected, "{peer} {lines:?}");
@@ -112,6 +149,21 @@ mod tests {
         let client = identify("x-forwarded-for", "10.0.0.1", &["1.1.1.1, unknown, 10.0.0.2"]);
         assert_eq!((client.address.to_string().as_str(), client.exempt), ("10.0.0.2", false));
         assert!(identify("x-forwarded-for", "10.0.0.1", &["10.0.0.2"]).exempt);
+        assert!(!identify("x-forwarded-for", "10.0.0.1", &[""]).exempt);
+    }
+
+    #[test]
+    fn cloudfronts_port_is_never_part_of_the_address() {
+        let client = identify("cloudfront-viewer-address", "10.0.0.1", &["2001:db8::4:5:6:7:443"]);
+        assert_eq!(client.address.to_string(), "2001:db8::4:5:6:7");
+    }
+
+    #[test]
+    fn an_embedded_address_is_neither_trusted_nor_exempt() {
+        for peer in ["2002:a00:1::1", "2001:0:1:2:3:4:f5ff:fffe", "64:ff9b::a00:1"] {
+            let client = identify("x-forwarded-for", peer, &["198.51.100.1"]);
+            assert_eq!((client.network.to_string().as_str(), client.exempt), ("10.0.0.1/32", false), "{peer}");
+        }
     }
 
     #[test]

@@ -4,7 +4,10 @@ use std::borrow::Cow;
 
 use http::{HeaderMap, Method, Uri, header};
 
-use super::{Client, Needs, PathTooComplex, Readings, RouteError, RouteId, Router, same_parameter};
+use super::{
+    Client, Needs, PathTooComplex, Readings, RouteError, RouteId, Router,
+    input::{self, Likeness, SCRIPT_NAME},
+};
 
 /// A request's head, with its client, the readings of its path and its route.
 pub struct Facts<'a> {
@@ -18,6 +21,8 @@ pub struct Facts<'a> {
     pub host: Cow<'a, str>,
     /// Rules can decide a request that has no route. It is for whoever forwards it to reject it.
     pub route: Result<RouteId<'a>, RouteError>,
+    /// Set by a caller that knows of a body which the head does not announce, as HTTP/2 allows.
+    pub has_body: bool,
 }
 
 impl<'a> Facts<'a> {
@@ -29,28 +34,47 @@ impl<'a> Facts<'a> {
         router: &'a Router,
         needs: Needs,
     ) -> Result<Self, PathTooComplex> {
-        let path = if needs.path { Readings::of(uri.path())? } else { Readings::unread(uri.path()) };
+        let mut path = if needs.path { Readings::of(uri.path())? } else { Readings::unread(uri.path()) };
         let host = if needs.host { host(uri, headers) } else { Cow::from("") };
         let route = router.choose(&host, &path);
-        Ok(Self { method, uri, headers, client, path, host, route })
+        // Routes go by the whole path. The header reaches the app only from a trusted proxy.
+        if needs.path
+            && client.is_some_and(|client| client.is_relayed)
+            && let Some(rest) = path_after_script_name(uri.path(), headers)
+        {
+            path.add(Readings::of(&rest)?);
+        }
+        Ok(Self { method, uri, headers, client, path, host, route, has_body: false })
     }
 
     /// The decoded values of the query parameter `name`.
-    pub(super) fn query<'n>(&self, name: &'n str) -> impl Iterator<Item = Cow<'a, str>> + use<'a, 'n> {
-        // A pair that is shorter than the name need not be decoded.
-        let pairs = self.uri.query().unwrap_or_default().split('&').filter(|pair| pair.len() >= name.len());
-        pairs.filter_map(move |pair| {
-            let (found, value) = form_urlencoded::parse(pair.as_bytes()).next()?;
-            same_parameter(&found, name).then_some(value)
-        })
+    pub(super) fn query(&self, name: &str) -> impl Iterator<Item = (Likeness, Cow<'a, str>)> {
+        input::parameter(self.uri.query().unwrap_or_default(), name)
     }
 
-    /// Whether this is a browser's CORS preflight, which carries no credentials and no body.
+    /// The methods that the request asks the app to take instead of its own.
+    pub(super) fn method_overrides(&self) -> impl Iterator<Item = Cow<'a, str>> {
+        let in_headers = input::method_overrides(self.headers).map(|line| String::from_utf8_lossy(line.as_bytes()));
+        in_headers.chain(self.query("_method").map(|(_, method)| method))
+    }
+
+    /// Whether this is a browser's CORS preflight, which carries no credentials and can do nothing.
     pub fn is_preflight(&self) -> bool {
         self.method == Method::OPTIONS
             && self.headers.contains_key(header::ORIGIN)
             && self.headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD)
+            && !self.has_body
+            && !self.headers.contains_key(header::TRANSFER_ENCODING)
+            && self.headers.get_all(header::CONTENT_LENGTH).iter().all(|length| length == "0")
+            && self.method_overrides().next().is_none()
     }
+}
+
+/// The path as gunicorn gives it to the app. It takes the last such header, and older versions look for it anywhere.
+fn path_after_script_name(path: &str, headers: &HeaderMap) -> Option<String> {
+    let script_name = str::from_utf8(headers.get_all(&SCRIPT_NAME).iter().next_back()?.as_bytes()).ok()?;
+    let (_, rest) = path.split_once(script_name)?;
+    Some(format!("/{}", rest.strip_prefix('/').unwrap_or(rest)))
 }
 
 fn host<'a>(uri: &'a Uri, headers: &'a HeaderMap) -> Cow<'a, str> {

@@ -1,13 +1,13 @@
 //! Which requests a rule is about.
 
-use std::{borrow::Cow, fmt};
+use std::{fmt, iter::once};
 
-use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use http::{HeaderName, Method};
 
-use super::{AddressSet, Facts, HostPattern, PathPattern, ValuePatterns, same_header};
-
-/// Headers with which frameworks let a POST stand for another method.
-const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
+use super::{
+    AddressSet, Facts, HostPattern, PathPattern, ValuePatterns,
+    input::{self, Likeness},
+};
 
 /// What to do where a request can be read in several ways.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,6 +26,17 @@ impl Quantifier {
             Self::Any => results.any(|held| held),
             Self::All => results.next() == Some(true) && results.all(|held| held),
         }
+    }
+
+    /// As [`Self::over`], where each value is found under some spelling of a name. To an app that
+    /// takes none of the odd spellings the name may be missing, which is a reading too.
+    fn over_named<T>(self, values: impl Iterator<Item = (Likeness, T)>, test: impl FnMut(T) -> bool) -> bool {
+        let mut is_surely_there = false;
+        let values = values.map(|(likeness, value)| {
+            is_surely_there |= likeness == Likeness::Same;
+            value
+        });
+        self.over(values, test) && (self == Self::Any || is_surely_there)
     }
 }
 
@@ -46,10 +57,11 @@ impl Matcher {
     pub fn mismatch(&self, facts: &Facts<'_>, how: Quantifier) -> Option<&'static str> {
         let path = |reading: &str| self.paths.iter().any(|path| path.matches(reading, how == Quantifier::Any));
         let header = |(name, patterns): &(HeaderName, ValuePatterns)| {
-            how.over(facts.headers.get_all(name).iter(), |line| {
+            how.over_named(input::header(facts.headers, name), |line| {
                 patterns.matches(&String::from_utf8_lossy(line.as_bytes()))
             })
         };
+        let methods = || once(facts.method.as_str().into()).chain(facts.method_overrides());
         let address = |set: &AddressSet| {
             facts
                 .client
@@ -57,7 +69,7 @@ impl Matcher {
         };
         if !self.paths.is_empty() && !how.over(facts.path.iter(), path) {
             Some("path")
-        } else if !self.methods.is_empty() && !how.over(methods(facts), |method| self.covers(&method)) {
+        } else if !self.methods.is_empty() && !how.over(methods(), |method| self.covers(&method)) {
             Some("method")
         } else if !self.hosts.is_empty() && !self.hosts.iter().any(|host| host.matches(&facts.host)) {
             Some("host")
@@ -68,7 +80,7 @@ impl Matcher {
         } else if !self
             .queries
             .iter()
-            .all(|(name, patterns)| how.over(facts.query(name), |found| patterns.matches(&found)))
+            .all(|(name, patterns)| how.over_named(facts.query(name), |found| patterns.matches(&found)))
         {
             Some("query")
         } else if !self.routes.is_empty()
@@ -84,19 +96,6 @@ impl Matcher {
         let is = |name: &str| method.eq_ignore_ascii_case(name);
         self.methods.iter().any(|listed| is(listed.as_str()) || (listed == Method::GET && is("HEAD")))
     }
-}
-
-/// The methods that a request's headers ask the app to take instead of its own.
-pub fn method_overrides(headers: &HeaderMap) -> impl Iterator<Item = &HeaderValue> {
-    METHOD_OVERRIDES.into_iter().flat_map(move |name| {
-        headers.iter().filter(move |(found, _)| same_header(found.as_str(), name)).map(|(_, value)| value)
-    })
-}
-
-/// The request's method, and any that it asks the app to take instead.
-fn methods<'a>(facts: &Facts<'a>) -> impl Iterator<Item = Cow<'a, str>> {
-    let in_headers = method_overrides(facts.headers).map(|line| String::from_utf8_lossy(line.as_bytes()));
-    std::iter::once(facts.method.as_str().into()).chain(in_headers).chain(facts.query("_method"))
 }
 
 impl fmt::Display for Matcher {

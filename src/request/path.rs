@@ -25,13 +25,19 @@ const MARKS_FOR_A_SIGMA: usize = 16;
 /// Something that apps do to a path, or skip.
 struct Step {
     /// A path without this is left as it is.
-    mark: Finder<'static>,
+    mark: Mark,
     /// Takes the path, and where in it the marks are.
     apply: fn(&str, &[usize]) -> String,
 }
 
+enum Mark {
+    Text(Box<Finder<'static>>),
+    /// White space or control characters at the end.
+    BlankEnd,
+}
+
 /// Most can come before decoding or after it.
-static STEPS: LazyLock<[Step; 10]> = LazyLock::new(|| {
+static STEPS: LazyLock<[Step; 11]> = LazyLock::new(|| {
     [
         Step::new(";", drop_parameters),
         Step::new("//", merge_slashes),
@@ -41,6 +47,7 @@ static STEPS: LazyLock<[Step; 10]> = LazyLock::new(|| {
         Step::new(";", drop_parameters),
         Step::new("//", merge_slashes),
         Step::new("/.", resolve_dots),
+        Step { mark: Mark::BlankEnd, apply: cut_at_mark },
         Step::new("/index.php", drop_front_controller),
         Step::new(".php/", cut_after_script),
     ]
@@ -48,11 +55,17 @@ static STEPS: LazyLock<[Step; 10]> = LazyLock::new(|| {
 
 impl Step {
     fn new(mark: &'static str, apply: fn(&str, &[usize]) -> String) -> Self {
-        Self { mark: Finder::new(mark), apply }
+        Self { mark: Mark::Text(Finder::new(mark).into()), apply }
     }
 
     fn marks_in(&self, path: &str) -> Vec<usize> {
-        self.mark.find_iter(path.as_bytes()).collect()
+        match &self.mark {
+            Mark::Text(text) => text.find_iter(path.as_bytes()).collect(),
+            Mark::BlankEnd => {
+                let end = path.trim_end_matches(|last: char| last == ' ' || last.is_ascii_control()).len();
+                if end < path.len() { vec![end] } else { Vec::new() }
+            }
+        }
     }
 }
 
@@ -110,6 +123,15 @@ impl<'a> Readings<'a> {
     /// The path as it came, for a configuration in which nothing reads it.
     pub(super) fn unread(path: &'a str) -> Self {
         Self(smallvec![path.into()])
+    }
+
+    /// Adds the readings of another path that the app may be given. The normal form stays.
+    pub(super) fn add(&mut self, other: Readings<'_>) {
+        for reading in other.0 {
+            if self.iter().all(|known| known != reading) {
+                self.0.insert(0, reading.into_owned().into());
+            }
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &str> {
@@ -254,6 +276,11 @@ fn resolve_dots(path: &str, dots: &[usize]) -> String {
     })
 }
 
+/// A regular expression's `$` matches before a last line break, and some routers trim a path.
+fn cut_at_mark(path: &str, marks: &[usize]) -> String {
+    marks.first().map_or(path, |&at| &path[..at]).into()
+}
+
 /// PHP runs `/a.php` for `/a.php/b`.
 fn cut_after_script(path: &str, scripts: &[usize]) -> String {
     scripts.first().map_or(path, |at| &path[..at + ".php".len()]).into()
@@ -282,6 +309,8 @@ mod tests {
             "/login;x=1",
             "/index.php/login",
             "/a/%2e%2e%2flogin",
+            "/login%0a",
+            "/login%20%09%00",
         ] {
             assert_eq!(Readings::of(path).unwrap().normal(), "/login", "{path}");
         }
@@ -318,7 +347,7 @@ mod tests {
     }
 
     /// The steps said in the simplest way, segment by segment.
-    const MODEL: [fn(&str) -> String; 7] = [
+    const MODEL: [fn(&str) -> String; 8] = [
         |path| path.split('/').map(|segment| segment.split(';').next().unwrap()).collect::<Vec<_>>().join("/"),
         |path| (0..8).fold(path.to_owned(), |path, _| path.replace("//", "/")),
         |path| {
@@ -339,11 +368,12 @@ mod tests {
         |path| path.replace('\\', "/"),
         |path| drop_front_controller(path, &[]),
         |path| path.find(".php/").map_or(path, |at| &path[..at + 4]).into(),
+        |path| path.trim_end_matches(|last| last <= ' ' || last == '\x7f').into(),
     ];
 
     #[test]
     fn the_readings_are_those_of_every_choice_of_steps() {
-        let pieces = "/ / / . .. ; \\ % %2e %2F %3b %5C %25 %32 %34 1 f a É %c3 %89 index.php .php";
+        let pieces = "/ / / . .. ; \\ % %2e %2F %3b %5C %25 %32 %34 1 f a É %c3 %89 %0a index.php .php";
         let pieces: Vec<&str> = pieces.split(' ').collect();
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..20_000 {
@@ -353,7 +383,7 @@ mod tests {
                 .iter()
                 .fold(path.clone(), |path, escape| path.replace(escape, &escape.replace('%', "%25")));
             let mut expected = vec![MODEL[3](&protected)];
-            for step in [0, 1, 2, 3, 4, 0, 1, 2, 5, 6] {
+            for step in [0, 1, 2, 3, 4, 0, 1, 2, 7, 5, 6] {
                 let stepped: Vec<String> = expected.iter().map(|reading| MODEL[step](reading)).collect();
                 for reading in stepped {
                     expected.retain(|earlier| *earlier != reading);

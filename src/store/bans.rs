@@ -9,7 +9,10 @@ use std::{
 use arc_swap::ArcSwap;
 use ipnet::IpNet;
 
-use crate::algorithm::{Span, Timestamp};
+use crate::{
+    algorithm::{Span, Timestamp},
+    request::counted_as,
+};
 
 pub(super) const MAX_BANS: usize = 10_000;
 
@@ -37,8 +40,14 @@ impl Bans {
     /// When the last of the bans that cover the address ends. That may have passed.
     pub fn end_for(&self, address: IpAddr) -> Option<Timestamp> {
         let list = self.list.load();
-        let networks = list.prefix_lengths.iter().filter_map(|&length| IpNet::new(address, length).ok());
-        networks.filter_map(|network| list.ends.get(&network.trunc()).copied()).max()
+        let end_for = |address| {
+            let networks = list.prefix_lengths.iter().filter_map(|&length| IpNet::new(address, length).ok());
+            networks.filter_map(|network| list.ends.get(&network.trunc()).copied()).max()
+        };
+        match counted_as(address) {
+            embedded if embedded != address => end_for(address).max(end_for(embedded)),
+            _ => end_for(address),
+        }
     }
 
     /// The bans in force, and how much longer each lasts.

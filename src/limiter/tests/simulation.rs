@@ -21,8 +21,8 @@ const CLIENTS: u8 = 3;
 const MAX_WAIT: Span = SECOND;
 
 /// For how long after a reload a request can be charged by the numbers that it arrived under: it
-/// may wait, then be held, and then take its time in the app.
-const OLD_NUMBERS_LAST: Span = Span::from_secs(3);
+/// may wait, be held, wait again, and then take its time in the app.
+const OLD_NUMBERS_LAST: Span = Span::from_secs(4);
 
 /// What a reload leaves as it is in a rule.
 struct RuleShape {
@@ -67,6 +67,8 @@ type Account = (String, Key);
 
 /// A request that has passed, and not ended.
 struct Passed {
+    request: Request,
+    limiter: Rc<Limiter>,
     ticket: Ticket,
     claims: Vec<SeenClaim>,
     decided: Timestamp,
@@ -78,6 +80,8 @@ struct Passed {
 struct Blocked {
     request: Request,
     limiter: Rc<Limiter>,
+    /// What it was granted before its hold, if it has had one.
+    earlier: Option<Passed>,
     waiter: Box<Waiter>,
 }
 
@@ -86,6 +90,7 @@ struct Blocked {
 struct Coverage {
     retry_after_tried: u32,
     passed_after_waiting: u32,
+    decided_after_a_hold: u32,
     gave_up_waiting: u32,
     spent_in_a_tier: u32,
     runs_under_one_limit: u32,
@@ -179,6 +184,14 @@ impl<'a> World<'a> {
     fn move_on(&mut self, mut passed: Passed, now: Timestamp) {
         if passed.hangs_up {
             passed.ticket.on_end_at(now);
+        } else if !passed.ticket.is_complete() {
+            assert!(
+                passed.claims.iter().all(|claim| !claim.rule.config.counts_requests_in_flight()),
+                "a hold takes no place"
+            );
+            self.coverage.decided_after_a_hold += 1;
+            passed.ticket.on_hold_end();
+            self.decide(passed.request.clone(), passed.limiter.clone(), Some(passed), now, Attempt::First);
         } else if !passed.is_sent {
             passed.ticket.on_send(now);
             for claim in passed.claims.iter().filter(|claim| claim.charging() == Some(&Charging::OnArrival)) {
@@ -191,6 +204,7 @@ impl<'a> World<'a> {
             let replies = [
                 (Reply::Answered(StatusCode::UNAUTHORIZED, &none), true),
                 (Reply::Unanswered, true),
+                (Reply::Failed(StatusCode::BAD_GATEWAY), false),
                 (Reply::Answered(StatusCode::OK, &none), false),
                 (Reply::Unsent, false),
             ];
@@ -215,41 +229,60 @@ impl<'a> World<'a> {
     }
 
     fn retry_blocked(&mut self, now: Timestamp) {
-        for Blocked { request, limiter, waiter } in std::mem::take(&mut self.blocked) {
+        for Blocked { request, limiter, earlier, waiter } in std::mem::take(&mut self.blocked) {
             let client_stays = self.random.u8(..20) > 0;
             if client_stays {
-                self.decide(request, limiter, now, Attempt::Retry(waiter));
+                self.decide(request, limiter, earlier, now, Attempt::Retry(waiter));
+            } else if let Some(mut earlier) = earlier {
+                earlier.ticket.on_end_at(now);
             }
         }
         assert!(self.blocked.is_empty() || !self.passed.is_empty(), "only requests in flight block others");
     }
 
     /// Gives the wait, if the request is refused.
-    fn decide(&mut self, request: Request, limiter: Rc<Limiter>, now: Timestamp, attempt: Attempt) -> Option<Span> {
+    fn decide(
+        &mut self,
+        request: Request,
+        limiter: Rc<Limiter>,
+        earlier: Option<Passed>,
+        now: Timestamp,
+        attempt: Attempt,
+    ) -> Option<Span> {
         let deadline = if let Attempt::Retry(waiter) = &attempt { Some(waiter.deadline) } else { None };
         let claims = request.claims(&limiter).unwrap();
         let before = snapshot(&claims, now);
-        let (verdict, claims) = request.decide(&limiter, now, attempt);
+        let stage = if earlier.is_some() { Stage::AfterHold } else { Stage::Arrival };
+        let (verdict, claims) = request.decide(&limiter, stage, now, attempt);
         if !matches!(verdict, Seen::Pass(_)) {
             assert_eq!(snapshot(&claims, now), before, "a refusal or a wait is free");
         }
         match verdict {
             Seen::Reject(wait) => {
                 self.coverage.gave_up_waiting += u32::from(deadline == Some(now));
+                if let Some(mut earlier) = earlier {
+                    earlier.ticket.on_end_at(now);
+                }
                 return wait;
             }
             Seen::Wait(waiter) => {
                 assert!(now < waiter.deadline, "nobody waits past the deadline");
-                self.blocked.push(Blocked { request, limiter, waiter });
+                self.blocked.push(Blocked { request, limiter, earlier, waiter });
             }
             Seen::Pass(ticket) => {
                 self.coverage.passed_after_waiting += u32::from(deadline.is_some());
                 self.check_places(&claims);
+                if let Some(mut earlier) = earlier {
+                    earlier.ticket.complete(ticket);
+                    earlier.claims.extend(claims);
+                    self.plan(now, earlier);
+                    return None;
+                }
                 let send_at = ticket.send_at();
                 let hangs_up = send_at > now && self.random.u8(..3) == 0;
                 let next =
                     if hangs_up { self.random.u64(now.as_micros()..send_at.as_micros()).into() } else { send_at };
-                self.plan(next, Passed { ticket, claims, decided: now, is_sent: false, hangs_up });
+                self.plan(next, Passed { request, limiter, ticket, claims, decided: now, is_sent: false, hangs_up });
             }
         }
         None
@@ -362,14 +395,14 @@ fn the_promises_hold_and_nothing_is_left_over() {
                 world.reload(now);
             }
             let request = request(world.random.u8(..CLIENTS), world.random.choice(["GET /", "GET /big"]).unwrap());
-            let wait = world.decide(request.clone(), world.limiter.clone(), now, Attempt::First);
+            let wait = world.decide(request.clone(), world.limiter.clone(), None, now, Attempt::First);
             if let Some(wait) = wait
                 && world.passed.is_empty()
             {
                 now += wait;
                 world.coverage.retry_after_tried += 1;
                 assert_eq!(
-                    world.decide(request, world.limiter.clone(), now, Attempt::First),
+                    world.decide(request, world.limiter.clone(), None, now, Attempt::First),
                     None,
                     "Retry-After is true"
                 );
@@ -387,6 +420,7 @@ fn the_promises_hold_and_nothing_is_left_over() {
     }
     assert!(coverage.retry_after_tried > 100, "{coverage:?}");
     assert!(coverage.passed_after_waiting > 100, "{coverage:?}");
+    assert!(coverage.decided_after_a_hold > 100, "{coverage:?}");
     assert!(coverage.gave_up_waiting > 100, "{coverage:?}");
     assert!(coverage.spent_in_a_tier > 100, "{coverage:?}");
     assert!(coverage.runs_under_one_limit > 100, "{coverage:?}");

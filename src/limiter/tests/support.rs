@@ -67,7 +67,9 @@ impl Request {
     /// `None` if it gets 400.
     pub fn claims(&self, limiter: &Limiter) -> Option<Vec<SeenClaim>> {
         let facts = self.facts(limiter);
-        let admission = limiter.admission(&facts, || START, |rule| Claim::new(rule, &facts)).ok()?;
+        let admission = limiter
+            .admission(&facts, Stage::Arrival, || START, |claims, rule| Claim::add(claims, rule, &facts))
+            .ok()?;
         Some(seen_claims(&admission.decision()))
     }
 
@@ -76,9 +78,10 @@ impl Request {
         Some(self.claims(limiter)?.iter().map(|claim| claim.key).collect())
     }
 
-    pub fn decide(&self, limiter: &Limiter, now: Timestamp, attempt: Attempt) -> (Seen, Vec<SeenClaim>) {
+    pub fn decide(&self, limiter: &Limiter, stage: Stage, now: Timestamp, attempt: Attempt) -> (Seen, Vec<SeenClaim>) {
         let facts = self.facts(limiter);
-        let mut admission = limiter.admission(&facts, || now, |rule| Claim::new(rule, &facts)).ok().unwrap();
+        let mut admission =
+            limiter.admission(&facts, stage, || now, |claims, rule| Claim::add(claims, rule, &facts)).ok().unwrap();
         let verdict = match admission.decide(attempt).now_or_never().unwrap() {
             Verdict::Pass(ticket) => Seen::Pass(ticket),
             Verdict::Wait(waiter) => Seen::Wait(waiter),
@@ -89,7 +92,7 @@ impl Request {
 
     /// Its ticket, or the wait that it is told.
     pub fn ticket(&self, limiter: &Limiter, now: Timestamp) -> Result<Ticket, Span> {
-        match self.decide(limiter, now, Attempt::Only).0 {
+        match self.decide(limiter, Stage::Arrival, now, Attempt::Only).0 {
             Seen::Pass(ticket) => Ok(ticket),
             Seen::Reject(wait) => Err(wait.unwrap()),
             Seen::Wait(_) => panic!("an only attempt never waits"),

@@ -57,12 +57,19 @@ impl AccessEntry {
     pub fn on_decision(&self, route: &str, decision: &Decision<'_, '_>) {
         let Some(entry) = &self.0 else { return };
         let OpenEntry { log, line, cost_headers, .. } = &mut *entry.borrow_mut();
-        line.decided = decision.time;
-        line.outcome = decision.outcome;
-        line.rule = decision.rule.map(String::from);
+        let is_first = line.outcome == Outcome::Undecided;
+        if is_first {
+            line.decided = decision.time;
+        }
+        // After a hold, only an outcome that is worse is news.
+        if is_first || decision.outcome > Outcome::Held {
+            line.outcome = decision.outcome;
+            line.rule = decision.rule.map(String::from);
+        }
         if log.is_json {
             line.route = Some(route.into());
-            for (index, claim) in decision.rules().enumerate() {
+            for claim in decision.keys() {
+                let index = line.claims.len();
                 line.claims.push(logged_claim(&claim));
                 if let Some(name) = claim.rule.cost_header() {
                     cost_headers.push((index, name.clone()));
@@ -77,6 +84,10 @@ impl AccessEntry {
         match reply {
             Reply::Unsent => {}
             Reply::Unanswered => line.forwarding = Some(Forwarding { sent, replied, unanswered: true }),
+            Reply::Failed(status) => {
+                line.forwarding = Some(Forwarding { sent, replied, unanswered: true });
+                line.status = status.as_u16();
+            }
             Reply::Answered(status, headers) => {
                 line.forwarding = Some(Forwarding { sent, replied, unanswered: false });
                 line.status = status.as_u16();

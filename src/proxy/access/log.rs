@@ -10,7 +10,7 @@ use std::{
 use crate::{
     config::{AccessLogTarget, Config},
     log::Sink,
-    request::{Input, same_parameter},
+    request::{Input, parameter},
 };
 
 /// Clones write to the same output.
@@ -68,11 +68,9 @@ impl AccessLog {
     }
 
     fn mask_pair<'a>(&self, pair: &'a str) -> Cow<'a, str> {
-        let is_secret = |found: &str| self.secret_parameters.iter().any(|name| same_parameter(found, name));
+        let is_secret = self.secret_parameters.iter().any(|name| parameter(pair, name).next().is_some());
         match pair.split_once('=') {
-            Some((name, _)) if form_urlencoded::parse(pair.as_bytes()).any(|(found, _)| is_secret(&found)) => {
-                format!("{name}=***").into()
-            }
+            Some((name, _)) if is_secret => format!("{name}=***").into(),
             _ => pair.into(),
         }
     }

@@ -11,9 +11,9 @@ use smallvec::SmallVec;
 
 use super::location::{rewrite_location, rewrite_refresh};
 use crate::{
-    config::{Policy, Route, Upstream},
+    config::{Policy, Route, Rule, Upstream},
     proxy::{error::ProxyError, request_body::RequestBody},
-    request::{Input, X_FORWARDED_FOR, X_FORWARDED_PROTO, is_usual_header, same_header},
+    request::{Input, METHOD_OVERRIDES, SCRIPT_NAME, X_FORWARDED_FOR, X_FORWARDED_PROTO, is_usual_header, same_header},
 };
 
 static X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
@@ -38,6 +38,8 @@ pub struct HeaderPolicy {
     ip_header: HeaderName,
     /// That header, and those that carry a key.
     guarded: Vec<HeaderName>,
+    /// Those, and all others that a rule reads.
+    read: Vec<HeaderName>,
 }
 
 impl HeaderPolicy {
@@ -49,7 +51,20 @@ impl HeaderPolicy {
                 guarded.insert(name);
             }
         }
-        Self { ip_header, guarded: guarded.into_iter().collect() }
+        let mut read = guarded.clone();
+        read.insert(SCRIPT_NAME.clone());
+        for matcher in policy.rules.iter().flat_map(Rule::matchers) {
+            read.extend(matcher.headers.iter().map(|(name, _)| name.clone()));
+            if !matcher.methods.is_empty() {
+                read.extend(METHOD_OVERRIDES.clone());
+            }
+        }
+        Self { ip_header, guarded: guarded.into_iter().collect(), read: read.into_iter().collect() }
+    }
+
+    /// Whether the header may have had a part in deciding the request, or says where it is from.
+    fn is_relied_on(&self, name: &str) -> bool {
+        is_forwarding(name, same_header) || self.read.iter().any(|read| same_header(name, read.as_str()))
     }
 
     /// Whether PHP would read this header as another one, which we set or key on.
@@ -88,13 +103,14 @@ pub fn prepare_request(
         if is_hop_by_hop(text)
             || name == header::EXPECT
             || (!keeps_forwarding && (is_forwarding(text, str::eq) || policy.ip_header == name))
+            || (!hop.is_trusted && text == SCRIPT_NAME.as_str())
             || policy.is_disguised(text)
         {
             unwanted.push(name.clone());
         }
     }
     let is_websocket = may_upgrade && has_upgrade && names_websocket(headers);
-    remove_with_connection_options(headers, unwanted);
+    remove_with_connection_options(headers, unwanted, |name| policy.is_relied_on(name));
     if has_trailers {
         remove_guarded_trailers(headers, policy);
     }
@@ -114,14 +130,9 @@ pub fn prepare_request(
 }
 
 /// Hyper sends only the trailers that `Trailer` names. Penstock has read none of them, so none may
-/// say where the request is from or carry a key, whoever the peer is.
+/// be one that it relies on, whoever the peer is.
 fn remove_guarded_trailers(headers: &mut HeaderMap, policy: &HeaderPolicy) {
-    let is_allowed = |name: &HeaderName| {
-        let name = name.as_str();
-        !is_hop_by_hop(name)
-            && !is_forwarding(name, same_header)
-            && !policy.guarded.iter().any(|guarded| same_header(name, guarded.as_str()))
-    };
+    let is_allowed = |name: &HeaderName| !is_hop_by_hop(name.as_str()) && !policy.is_relied_on(name.as_str());
     let is_allowed = |name: &&[u8]| HeaderName::from_bytes(name).is_ok_and(|name| is_allowed(&name));
     let allowed = tokens(headers, &TRAILER).filter(is_allowed).collect::<Vec<_>>().join(&b", "[..]);
     match HeaderValue::try_from(allowed) {
@@ -184,7 +195,7 @@ pub fn prepare_response<B>(
     if has_no_length {
         unwanted.push(CONTENT_LENGTH);
     }
-    remove_with_connection_options(headers, unwanted);
+    remove_with_connection_options(headers, unwanted, |name| is_forwarding(name, str::eq));
     if switches {
         offer_websocket(headers);
     }
@@ -221,17 +232,21 @@ fn offer_websocket(headers: &mut HeaderMap) {
 }
 
 /// Removes `unwanted`, and the headers that `Connection` names. That is among them if it is there.
-fn remove_with_connection_options(headers: &mut HeaderMap, mut unwanted: SmallVec<[HeaderName; 4]>) {
+fn remove_with_connection_options(
+    headers: &mut HeaderMap,
+    mut unwanted: SmallVec<[HeaderName; 4]>,
+    must_stay: impl Fn(&str) -> bool,
+) {
     if unwanted.is_empty() {
         return;
     }
     for option in tokens(headers, &CONNECTION) {
-        // `Connection` may not take away what frames the message or says where it is from.
+        // `Connection` may not take away what frames the message, or what Penstock relies on.
         if !option.eq_ignore_ascii_case(b"keep-alive")
             && let Ok(name) = HeaderName::from_bytes(option)
             && name != header::HOST
             && name != CONTENT_LENGTH
-            && !is_forwarding(name.as_str(), str::eq)
+            && !must_stay(name.as_str())
         {
             unwanted.push(name);
         }

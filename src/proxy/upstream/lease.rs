@@ -94,7 +94,7 @@ async fn finish_sending(connection: UpstreamConnection, stall_timeout: Duration)
     while connection
         .socket
         .request_body()
-        .is_some_and(|progress| progress.waiting_for_app_since().elapsed() < stall_timeout)
+        .is_some_and(|progress| !progress.has_failed() && progress.waiting_for_app_since().elapsed() < stall_timeout)
     {
         sleep(CHECK_EVERY).await;
     }

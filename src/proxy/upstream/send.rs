@@ -86,10 +86,7 @@ pub async fn send(
         let cause = failure.into_error();
         match unwritten.or(copy) {
             Some(again) if is_reused && !cause.is_parse() && !connection.socket.has_bad_framing() => request = again,
-            _ => {
-                let clients_error = progress.and_then(|progress| progress.take_error());
-                break clients_error.unwrap_or(ProxyError::BadResponse(cause.into()));
-            }
+            _ => break ProxyError::BadResponse(cause.into()),
         }
     };
     Err(SendError { error, may_have_arrived })

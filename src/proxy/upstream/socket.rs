@@ -30,6 +30,8 @@ pub struct AppSocket {
     write_growth: usize,
     /// A write has failed, so the app reads no more.
     is_broken: bool,
+    /// The app has been told that no more of a broken request comes.
+    is_half_closed: bool,
     is_shut_down: bool,
 }
 
@@ -81,7 +83,15 @@ impl SocketState {
 
 impl AppSocket {
     pub fn new(stream: Box<dyn Io>, state: Rc<SocketState>) -> Self {
-        Self { stream, state, read_limit: ReadLimit::default(), write_growth: 0, is_broken: false, is_shut_down: false }
+        Self {
+            stream,
+            state,
+            read_limit: ReadLimit::default(),
+            write_growth: 0,
+            is_broken: false,
+            is_half_closed: false,
+            is_shut_down: false,
+        }
     }
 
     /// The stream of a connection that hyper has left open, which it does only after a 101.
@@ -145,7 +155,13 @@ impl AsyncWrite for AppSocket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.is_broken {
+        if self.is_broken || self.is_half_closed {
+            return Poll::Ready(Ok(()));
+        }
+        // Hyper flushes whenever the body has nothing for it, and has written all that came before.
+        if self.state.request_body().is_some_and(|body| body.has_failed()) {
+            let _ = ready!(Pin::new(&mut self.stream).poll_shutdown(cx));
+            self.is_half_closed = true;
             return Poll::Ready(Ok(()));
         }
         let flushed = Pin::new(&mut self.stream).poll_flush(cx);
