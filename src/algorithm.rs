@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub use bucket::Bucket;
 pub use rate::{Rate, in_words, parse_span};
-pub use time::{DAY, HOUR, MICROSECOND, MILLISECOND, MINUTE, SECOND, Span, Timestamp};
+pub use time::{DAY, HOUR, MICROSECOND, MILLISECOND, MINUTE, Offset, SECOND, SharedOffset, Span, Timestamp};
 pub use window::{Window, WindowEntry};
 
 /// The numbers of one limit.
@@ -92,6 +92,59 @@ impl Meter {
     /// How long until the key is as good as fresh.
     pub fn reset(&self, usage: &Usage, now: Timestamp) -> Span {
         self.wait(usage, now, self.size())
+    }
+
+    /// How long a key that has spent all takes to become fresh, at most.
+    pub fn period(&self) -> Span {
+        match self {
+            Self::Bucket(bucket) => (bucket.size * bucket.unit).div_ceil(bucket.gain) * bucket.step,
+            Self::Window(window) => window.period,
+        }
+    }
+
+    /// Takes the `cost` that was spent last out of `usage`, as far as it has not come back.
+    pub fn split_off(&self, usage: &mut Usage, now: Timestamp, cost: u64) -> Usage {
+        match self {
+            Self::Bucket(bucket) => {
+                let newer = bucket.level(usage.mark, now).min(cost.saturating_mul(bucket.unit));
+                usage.mark -= newer;
+                Usage { mark: bucket.mark_for(newer, now), log: Vec::new() }
+            }
+            Self::Window(window) => window.split_off(usage, now, cost),
+        }
+    }
+
+    /// Adds what was spent elsewhere, as far as the meter can go into debt.
+    pub fn add(&self, usage: &mut Usage, other: &Usage, now: Timestamp) {
+        match self {
+            Self::Bucket(bucket) => usage.mark = bucket.raise(usage.mark, now, bucket.level(other.mark, now)),
+            Self::Window(window) => window.add(usage, other, now),
+        }
+    }
+
+    /// Of two accounts of the same spending, keeps the one that has more.
+    pub fn keep_greater(&self, usage: &mut Usage, other: Usage, now: Timestamp) {
+        let amount = |usage: &Usage| match self {
+            Self::Bucket(bucket) => bucket.level(usage.mark, now),
+            Self::Window(window) => window.spent(usage, now),
+        };
+        if amount(&other) > amount(usage) {
+            *usage = other;
+        }
+    }
+
+    /// Restates a usage for a clock that is set from `from` to `to`, so that just as much is spent.
+    pub fn shift(&self, usage: &mut Usage, from: Timestamp, to: Timestamp) {
+        match self {
+            Self::Bucket(bucket) => usage.mark = bucket.mark_for(bucket.level(usage.mark, from), to),
+            Self::Window(_) => {
+                let offset = Offset::between(from, to);
+                usage.mark = (Timestamp::from_micros(usage.mark) + offset).as_micros();
+                for entry in &mut usage.log {
+                    entry.last = entry.last + offset;
+                }
+            }
+        }
     }
 
     /// Restates in this meter's numbers what was spent under `old`'s.

@@ -9,8 +9,12 @@ mod lists;
 mod matcher;
 mod mistake;
 mod node;
+#[cfg(any(feature = "proxy", feature = "redis"))]
+mod pem;
 #[cfg(feature = "proxy")]
 mod proxy;
+#[cfg(feature = "redis")]
+mod redis;
 mod refusal;
 #[cfg(feature = "proxy")]
 mod route;
@@ -27,18 +31,21 @@ mod tests;
 mod tier;
 #[cfg(feature = "proxy")]
 mod tls;
-#[cfg(feature = "proxy")]
+#[cfg(any(feature = "proxy", feature = "redis"))]
 mod trust;
 mod warnings;
 
 use std::path::{Path, PathBuf};
 
+#[cfg(feature = "redis")]
+pub use self::redis::{Login, OnError, RedisConfig, Topology};
 pub use budget::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging};
+pub use lists::List;
 pub use mistake::ConfigError;
 pub use refusal::{Cors, Refusal};
 pub use rule::{Kind, Rule};
 pub use source::Stamps;
-pub use store::{DEFAULT_MAX_KEYS, Location, OnError, RedisConfig, StoreConfig, Topology};
+pub use store::{DEFAULT_MAX_KEYS, Location, StoreConfig};
 pub use warnings::warnings;
 
 use self::{matcher::RouteNames, node::Section, source::Source};
@@ -68,6 +75,8 @@ pub struct Policy {
     /// The answer where no rule has its own.
     pub refusal: Refusal,
     pub store: StoreConfig,
+    /// What the lists of addresses and keys had.
+    pub lists: Vec<List>,
 }
 
 impl Policy {
@@ -109,5 +118,6 @@ fn read_policy(file: &Section<'_>, client: ClientPolicy, routes: &RouteNames) ->
         rules,
         refusal,
         store: file.read("store", store::read).unwrap_or_default(),
+        lists: file.node.source.take_lists(),
     }
 }

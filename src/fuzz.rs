@@ -18,8 +18,8 @@ use crate::{
 
 const NOW: Timestamp = Timestamp::after_epoch(Span::from_days(20_000));
 
-/// What a state file of version 1 starts with.
-const STATE_HEADER: &[u8] = b"PENSTOCK\x01\0\0\0";
+/// What a state file of version 2 starts with.
+const STATE_HEADER: &[u8] = b"PENSTOCK\x02\0\0\0";
 
 /// A rate that is accepted lets a fresh key through.
 pub fn rate(input: &[u8]) -> bool {
@@ -114,11 +114,11 @@ pub fn state(input: &[u8]) -> bool {
     let mut file = [STATE_HEADER, input].concat();
     file.extend(crc32fast::hash(&file).to_le_bytes());
     let [first, second] = [(); 2].map(|()| limiter_for_state());
-    if store::restore(first.store(), &file, NOW).is_err() {
+    if store::restore_bytes(first.store(), &file, NOW).is_err() {
         return false;
     }
     first.sweep(1, NOW);
-    assert_eq!(store::restore(second.store(), &saved(&first), NOW), Ok(()));
+    assert!(store::restore_bytes(second.store(), &saved(&first), NOW).is_ok());
     let keys = |limiter: &Limiter| limiter.rules().iter().map(|rule| rule.table.keys()).sum::<usize>();
     assert_eq!(keys(&first), keys(&second));
     keys(&first) > 0
@@ -131,9 +131,7 @@ fn limiter_for_state() -> Limiter {
 }
 
 fn saved(limiter: &Limiter) -> Vec<u8> {
-    let mut file = Vec::new();
-    store::save(limiter.store(), store::Purpose::Keeping, NOW, &mut file).expect("writing to a vector cannot fail");
-    file
+    store::save_to_bytes(limiter.store(), NOW).expect("writing to a vector cannot fail")
 }
 
 #[cfg(test)]

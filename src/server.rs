@@ -27,6 +27,7 @@ pub use reload::Reloader;
 use self::{descriptors::Descriptors, workers::Workers};
 use crate::{
     admin,
+    algorithm::Span,
     config::{Config, Location},
     limiter::Maintenance,
     proxy::{Generation, Listener, Shared},
@@ -151,7 +152,7 @@ async fn drain(shared: &Shared) {
     let allowed = generation.config.timeouts.shutdown;
     tracing::info!("shutting down: finishing {} connections, for up to {allowed:?}", shared.connections.open());
     shared.connections.drain();
-    generation.limiter.begin_shutdown(generation.limiter.now() + (allowed - allowed / LAST_PART).into());
+    generation.limiter.begin_shutdown(generation.limiter.now() + Span::from(allowed - allowed / LAST_PART));
     let emptied = async {
         while shared.connections.open() > 0 {
             sleep(Duration::from_millis(10)).await;
@@ -181,6 +182,7 @@ fn open_state_file(generation: &Generation, port: u16) -> io::Result<Option<Stat
                 Ok(None)
             })
         }
+        #[cfg(feature = "redis")]
         Location::Redis(redis) => {
             tracing::info!("the store is {redis:?}");
             Ok(None)
@@ -202,6 +204,7 @@ fn announce(shared: &Shared, threads: usize, admin: Option<SocketAddr>, listener
     tracing::info!("memory: {}", generation.memory);
     config.routes.iter().for_each(|route| tracing::info!("route {}: {route}", route.name()));
     config.policy.rules.iter().for_each(|rule| tracing::info!("rule {}: {rule}", rule.name));
+    config.policy.lists.iter().for_each(|list| tracing::info!("list: {list}"));
     generation.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     if let Some(address) = admin {
         tracing::info!("admin port on http://{address}");

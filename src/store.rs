@@ -9,88 +9,155 @@ mod bans;
 mod charge;
 mod clock;
 mod eviction;
+mod files;
+mod format;
 mod handle;
+mod journal;
 mod late_counts;
+mod load;
 mod memory;
 mod record;
 #[cfg(feature = "redis")]
 mod redis;
-mod snapshot;
+mod save;
+mod shard;
 mod state_file;
 mod state_lock;
 mod table;
 #[cfg(test)]
 mod tests;
 
-use std::{io, net::IpAddr, sync::Arc};
+use std::{
+    collections::HashSet,
+    io,
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use ipnet::IpNet;
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
+#[cfg(any(test, fuzzing))]
+pub use self::{load::restore_bytes, save::save_to_bytes};
 pub use backend::{Health, StoreError};
-pub use charge::{Adjustment, Charge, CheckResult, CheckResults, CheckStatus, Mode, Terms};
+pub use charge::{Adjustment, Charge, CheckResult, CheckResults, CheckStatus, Mode, Terms, Undo};
 pub use clock::Clock;
 pub use handle::TableHandle;
 pub use record::Balance;
-#[cfg(any(test, fuzzing))]
-pub use snapshot::{Purpose, restore, save};
 pub use state_file::{HandedOver, StateError, StateFile};
 pub use state_lock::StateLock;
 pub use table::Table;
 
 use self::{backend::Backend, bans::Bans, memory::Memory};
 use crate::{
-    algorithm::{Span, Timestamp},
-    config::RedisConfig,
+    algorithm::{Offset, SharedOffset, Span, Timestamp},
     request::Key,
 };
 
 /// Every `now` that its methods take is on this node's [`Clock`].
 pub struct Store {
     backend: Box<dyn Backend>,
-    tables: Mutex<Vec<Arc<Table>>>,
+    tables: Tables,
     bans: Arc<Bans>,
-    /// How saving to the state file has gone.
-    saves: Mutex<Health>,
+    /// There is a state file or a Redis to take the tables' changes.
+    notes_changes: AtomicBool,
+    /// How far the wall clock has been set since the start.
+    step: SharedOffset,
+    /// Something has happened that is not among those changes, so the state file must be written anew.
+    needs_rewrite: AtomicBool,
+    /// How saving to the state file has gone. `None` if there is none.
+    saves: Mutex<Option<Health>>,
 }
+
+/// The tables that are in use.
+type Tables = Arc<Mutex<Vec<Arc<Table>>>>;
 
 impl Store {
     /// A store that touches nothing outside the process.
     pub fn in_memory() -> Self {
         let bans = Arc::<Bans>::default();
-        Self::new(Memory::new(bans.clone()), bans)
+        Self::new(Memory::new(bans.clone()), Tables::default(), bans)
     }
 
     /// A store on Redis. It waits briefly for a first connection, and starts without one if it must.
     #[cfg(feature = "redis")]
-    pub fn on_redis(config: &RedisConfig, clock: Clock) -> io::Result<Self> {
+    pub fn on_redis(config: &crate::config::RedisConfig, clock: Clock) -> io::Result<Self> {
+        let tables = Tables::default();
         let bans = Arc::<Bans>::default();
-        Ok(Self::new(redis::Redis::start(config, clock, bans.clone())?, bans))
+        let store = Self::new(redis::Redis::start(config, clock, tables.clone(), bans.clone())?, tables, bans);
+        store.note_changes();
+        Ok(store)
     }
 
-    fn new(backend: impl Backend + 'static, bans: Arc<Bans>) -> Self {
-        let saves = Mutex::new(Health { up: true, errors: 0 });
-        Self { backend: Box::new(backend), tables: Mutex::default(), bans, saves }
+    fn new(backend: impl Backend + 'static, tables: Tables, bans: Arc<Bans>) -> Self {
+        Self {
+            backend: Box::new(backend),
+            tables,
+            bans,
+            notes_changes: false.into(),
+            step: SharedOffset::zero(),
+            needs_rewrite: false.into(),
+            saves: Mutex::default(),
+        }
     }
 
     /// Makes these the tables that are swept and saved.
-    pub fn set_tables(&self, tables: Vec<Arc<Table>>) {
-        *self.tables.lock() = tables;
+    pub fn set_tables(&self, tables: Vec<Arc<Table>>, now: Timestamp) {
+        let mut current = self.tables.lock();
+        for table in &tables {
+            table.notes_changes.store(self.notes_changes.load(Relaxed), Relaxed);
+            table.set_step(self.step.get(), now);
+        }
+        let kept: HashSet<_> = tables.iter().map(Arc::as_ptr).collect();
+        if current.iter().any(|table| table.keys() > 0 && !kept.contains(&Arc::as_ptr(table))) {
+            self.needs_rewrite.store(true, Relaxed);
+        }
+        *current = tables;
     }
 
     fn tables(&self) -> Vec<Arc<Table>> {
         self.tables.lock().clone()
     }
 
+    fn note_changes(&self) {
+        self.notes_changes.store(true, Relaxed);
+        for table in self.tables() {
+            table.notes_changes.store(true, Relaxed);
+        }
+    }
+
+    /// Follows the wall clock, which is now `step` from this node's. No key gains or loses by it.
+    pub fn set_step(&self, step: Offset, now: Timestamp) {
+        if step == self.step.get() || self.backend.has_own_clock() {
+            return;
+        }
+        self.step.set(step);
+        for table in self.tables() {
+            table.set_step(step, now);
+        }
+        self.needs_rewrite.store(true, Relaxed);
+    }
+
+    /// `now` as the state file has it.
+    fn wall_time(&self, now: Timestamp) -> Timestamp {
+        now + self.step.get()
+    }
+
     /// Checks all `charges` at one instant, and applies all of them or none.
-    pub fn decide<'a>(
-        &'a self,
-        charges: &'a [Charge<'a>],
+    ///
+    /// If the future is dropped and the charges are applied all the same, what `undo` gave is called.
+    pub fn decide(
+        &self,
+        charges: &[Charge<'_>],
         terms: Terms,
         now: Timestamp,
-    ) -> impl Future<Output = Result<CheckResults, StoreError>> {
-        self.backend.decide(charges, terms, now)
+        undo: &dyn Fn() -> Undo,
+    ) -> impl Future<Output = Result<CheckResults, StoreError>> + use<> {
+        self.backend.decide(charges, terms, now, undo)
     }
 
     /// Changes what a key has spent, and drops `guard` once that is done.
@@ -159,19 +226,29 @@ impl Store {
     /// Restates what keys have spent in their rules' current numbers.
     pub fn migrate_records(&self, now: Timestamp) {
         for table in self.tables() {
-            table.migrate_records(self.backend.time(now));
+            if table.migrate_records(self.backend.time(now)) {
+                self.needs_rewrite.store(true, Relaxed);
+            }
         }
     }
 
-    /// The back end's state in a word, as the admin API gives it.
-    pub fn status(&self) -> &'static str {
-        self.backend.status()
+    /// Up to `most` of a table's keys that are banned, and how much longer each is.
+    pub fn banned_keys(&self, table: &Table, most: usize, now: Timestamp) -> Vec<(Key, Span)> {
+        table.banned_keys(most, self.backend.time(now))
     }
 
-    /// The health of the back end and of the state file together.
+    /// Waits briefly for the back end to have all that it has been told. The process is about to end.
+    pub fn finish(&self) {
+        self.backend.finish();
+    }
+
+    /// Where the counts are kept, in a word, as the admin API gives it.
+    pub fn status(&self) -> &'static str {
+        if self.saves.lock().is_some() { "file" } else { self.backend.status() }
+    }
+
+    /// The health of the state file if there is one, or else of the back end.
     pub fn health(&self) -> Health {
-        let backend = self.backend.health();
-        let saves = *self.saves.lock();
-        Health { up: backend.up && saves.up, errors: backend.errors + saves.errors }
+        self.saves.lock().unwrap_or_else(|| self.backend.health())
     }
 }

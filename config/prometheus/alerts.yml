@@ -20,7 +20,11 @@ groups:
         expr: penstock_store_up == 0
         for: 1m
         annotations:
-          summary: Redis is not in use, or the state file cannot be saved.
+          summary: Redis or one of its shards is not in use or refuses commands, or the state file cannot be saved.
+      - alert: PenstockStoreErrors
+        expr: increase(penstock_store_errors_total[15m]) > 0
+        annotations:
+          summary: Commands to Redis or saves have failed. The log has the cause, unless it was a lone timeout.
       - alert: PenstockEvictsKeys
         expr: increase(penstock_evictions_total[15m]) > 0
         annotations:

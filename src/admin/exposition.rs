@@ -113,7 +113,7 @@ pub fn render(shared: &Shared, generation: &Generation) -> String {
     page.single(
         "store_up",
         "gauge",
-        "0 while Redis is not in use, or the state file cannot be saved.",
+        "0 while Redis or a shard of it is not in use or refuses commands, or the state file cannot be saved.",
         u8::from(store.up),
     );
     page.single("store_errors_total", "counter", "Failed Redis commands, and failed saves.", store.errors);

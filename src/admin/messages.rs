@@ -7,7 +7,7 @@ pub struct Status {
     pub version: String,
     pub connections: usize,
     pub held: usize,
-    /// "memory", "redis" or "redis-down".
+    /// "memory", "file", "redis" or "redis-down".
     pub store: String,
     /// False if the file has a mistake, so that older rules are in force.
     pub last_reload_successful: bool,

@@ -88,6 +88,11 @@ impl Bucket {
         full_at.saturating_sub(self.clock(now))
     }
 
+    /// The state that has this level at `now`.
+    pub fn mark_for(&self, level: u64, now: Timestamp) -> u64 {
+        if level == 0 { 0 } else { self.clock(now).saturating_add(level) }
+    }
+
     pub(super) fn wait(&self, full_at: u64, now: Timestamp, cost: u64) -> Span {
         let needed = self.level(full_at, now).saturating_add(cost.saturating_mul(self.unit));
         match needed.saturating_sub(self.size * self.unit) {
@@ -101,8 +106,13 @@ impl Bucket {
     }
 
     pub(super) fn settle(&self, full_at: u64, now: Timestamp, cost: u64) -> u64 {
-        let deepest = self.clock(now).saturating_add(self.ceiling);
-        self.charge(full_at, now, cost).min(deepest).max(full_at)
+        self.raise(full_at, now, cost.saturating_mul(self.unit))
+    }
+
+    /// Raises the level, but not beyond the ceiling.
+    pub(super) fn raise(&self, full_at: u64, now: Timestamp, by: u64) -> u64 {
+        let level = self.level(full_at, now).saturating_add(by).min(self.ceiling);
+        self.mark_for(level, now).max(full_at)
     }
 
     /// Returning more than has not yet drained would free what later requests have spent. While

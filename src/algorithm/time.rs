@@ -7,6 +7,7 @@ use std::{
     fmt,
     num::NonZeroU64,
     ops::{Add, AddAssign, Div, Mul, Rem, Sub},
+    sync::atomic::{AtomicI64, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -205,6 +206,62 @@ impl Sub for Timestamp {
 
     fn sub(self, earlier: Self) -> Span {
         Span(self.0.get().saturating_sub(earlier.0.get()))
+    }
+}
+
+/// How far one clock is ahead of another, or behind it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Offset(i64);
+
+impl Offset {
+    /// What is to be added to `from` to give `to`.
+    pub fn between(from: Timestamp, to: Timestamp) -> Self {
+        Self(to.as_micros().wrapping_sub(from.as_micros()) as i64)
+    }
+
+    pub fn distance_to(self, other: Self) -> Span {
+        Span(self.0.abs_diff(other.0))
+    }
+}
+
+impl Sub for Offset {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self(self.0.saturating_sub(other.0))
+    }
+}
+
+impl Add<Offset> for Timestamp {
+    type Output = Self;
+
+    fn add(self, offset: Offset) -> Self {
+        Self::from_micros(self.as_micros().saturating_add_signed(offset.0))
+    }
+}
+
+/// An offset that threads share.
+#[derive(Default)]
+pub struct SharedOffset(AtomicI64);
+
+impl SharedOffset {
+    pub const fn zero() -> Self {
+        Self(AtomicI64::new(0))
+    }
+
+    pub fn get(&self) -> Offset {
+        Offset(self.0.load(Relaxed))
+    }
+
+    pub fn set(&self, offset: Offset) {
+        self.0.store(offset.0, Relaxed);
+    }
+
+    /// Takes a new measurement, unless it differs by no more than `noise`.
+    pub fn follow(&self, measured: Offset, noise: Span) {
+        if self.get().distance_to(measured) > noise {
+            self.set(measured);
+        }
     }
 }
 

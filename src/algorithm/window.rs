@@ -67,6 +67,37 @@ impl Window {
         usage.log.retain(|entry| entry.cost > 0);
     }
 
+    pub(super) fn split_off(&self, usage: &mut Usage, now: Timestamp, mut cost: u64) -> Usage {
+        self.expire(usage, now);
+        let mut newer = Usage { mark: usage.mark, log: Vec::new() };
+        while cost > 0
+            && let Some(entry) = usage.log.pop()
+        {
+            let part = entry.cost.min(cost);
+            cost -= part;
+            newer.log.push(WindowEntry { cost: part, ..entry });
+            if part < entry.cost {
+                usage.log.push(WindowEntry { cost: entry.cost - part, ..entry });
+            }
+        }
+        newer.log.reverse();
+        newer
+    }
+
+    pub(super) fn add(&self, usage: &mut Usage, other: &Usage, now: Timestamp) {
+        self.expire(usage, now);
+        usage.mark = usage.mark.max(other.mark);
+        usage.log.extend(self.live(other, now));
+        usage.log.sort_by_key(|entry| entry.last);
+        // Where there are too many entries, the two that are closest in time become one.
+        while usage.log.len() > MAX_ENTRIES {
+            let gap = |&index: &usize| usage.log[index + 1].last - usage.log[index].last;
+            let index = (0..usage.log.len() - 1).min_by_key(gap).unwrap_or_default();
+            let earlier = usage.log.remove(index);
+            usage.log[index].cost = usage.log[index].cost.saturating_add(earlier.cost);
+        }
+    }
+
     pub(super) fn charge(&self, usage: &mut Usage, now: Timestamp, cost: u64) {
         if cost == 0 {
             return;

@@ -178,7 +178,7 @@ fn status(status: &Status) -> String {
                 key.key.clone(),
                 name(rule),
                 key.refused.to_string(),
-                format!("{}s ago", key.seconds_ago),
+                if key.refused > 0 { format!("{}s ago", key.seconds_ago) } else { "before the start".into() },
                 duration(key.banned_for),
             ]
         });

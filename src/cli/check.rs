@@ -19,6 +19,7 @@ struct Checked {
     ok: bool,
     routes: Vec<Described>,
     rules: Vec<CheckedRule>,
+    lists: Vec<CheckedList>,
     memory: Memory,
     warnings: Vec<String>,
 }
@@ -37,6 +38,12 @@ struct Memory {
 struct Described {
     name: String,
     description: String,
+}
+
+#[derive(Serialize)]
+struct CheckedList {
+    description: String,
+    entries: usize,
 }
 
 #[derive(Serialize)]
@@ -65,6 +72,12 @@ pub fn run(settings: &Settings, report: &Report) -> anyhow::Result<String> {
             .map(|route| Described { name: route.name().into(), description: route.to_string() })
             .collect(),
         rules: config.policy.rules.iter().map(|rule| check_rule(rule, plan.max_keys, &config)).collect(),
+        lists: config
+            .policy
+            .lists
+            .iter()
+            .map(|list| CheckedList { description: list.to_string(), entries: list.entries })
+            .collect(),
         memory: Memory {
             description: plan.to_string(),
             max_bytes: plan.max_memory,
@@ -118,6 +131,12 @@ fn in_text(checked: &Checked, config: &Config) -> String {
             let _ =
                 writeln!(text, "  It takes up to {} of memory.", ByteSize(rule.max_memory_bytes as u64).display().si());
         }
+    }
+    if !checked.lists.is_empty() {
+        text.push('\n');
+    }
+    for list in &checked.lists {
+        let _ = writeln!(text, "List: {}.", list.description);
     }
     let _ = writeln!(text, "\nMemory: {}.", checked.memory.description);
     for warning in &checked.warnings {

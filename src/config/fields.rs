@@ -173,6 +173,9 @@ pub(super) const STORE: &[Field] = &[
     field("prefix", Text, "What Redis keys start with. Default \"penstock\"."),
     field("timeout", Text, "The longest wait for Redis. Default \"100ms\"."),
     field("on_error", Choice(&["local", "allow", "refuse"]), "What to do while Redis fails. Default \"local\"."),
+    field("ca", Text, "A PEM file of extra roots for rediss://."),
+    field("cert", Text, "A PEM file with the certificate to show a Redis that asks for one."),
+    field("key", Text, "A PEM file with that certificate's key, unless `cert` holds both."),
 ];
 
 pub(super) const TIMEOUTS: &[Field] = &[

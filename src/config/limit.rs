@@ -33,7 +33,7 @@ pub(super) fn read_limit(table: &Section<'_>, limit: Node<'_>, key: &KeySpec) ->
     forbid_misfits(table, &shape);
     let ban_for = ban_for(table, key);
     let quota_headers = table.read("quota_headers", |node| node.choice(&[("x-ratelimit", true), ("none", false)]));
-    let tiers = table.get("tier").map(|tiers| tier::read_all(tiers, &shape, key)).unwrap_or_default();
+    let tiers = table.get("tier").map(|tiers| tier::read_all(tiers, table.node.name, &shape, key)).unwrap_or_default();
     Some(Budget {
         algorithm: shape.algorithm,
         algorithm_is_named: named.is_some(),

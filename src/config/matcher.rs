@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use http::{HeaderName, Method};
 
 use super::{
-    fields, lists,
+    fields,
+    lists::{self, Owner},
     node::{Node, suggest},
 };
 use crate::request::{Matcher, ValuePatterns};
@@ -35,7 +36,7 @@ pub(super) fn read(node: Node<'_>, routes: &RouteNames) -> Option<Matcher> {
         paths: table.read("path", |node| node.each(|item| item.parse())).unwrap_or_default(),
         methods: table.read("method", |node| node.each(|item| item.with(method))).unwrap_or_default(),
         hosts: table.read("host", |node| node.each(|item| item.parse())).unwrap_or_default(),
-        addresses: table.read("ip", lists::addresses),
+        addresses: table.read("ip", |node| lists::addresses(node, Owner::Matcher)),
         headers: named("header")
             .filter_map(|node| Some((node.check(header_name(node.name))?, values(node)?)))
             .collect(),

@@ -189,7 +189,7 @@ pub(super) fn suggest(word: &str, names: &[&str]) -> String {
 
 /// A table with known fields.
 pub(super) struct Section<'a> {
-    node: Node<'a>,
+    pub node: Node<'a>,
     fields: &'static [Field],
     entries: Vec<Node<'a>>,
     misspelt: bool,

@@ -187,7 +187,7 @@ fn upstream(node: Node<'_>, own: &[Listen], trust: &Trust) -> Option<Upstream> {
         parse_size(text).ok_or("a size is written as \"100MB\" or \"512KiB\"; for no bound, leave `max_body` out")
     };
     Some(Upstream {
-        tls: if secure { trust.client(node, field("ca")) } else { None },
+        tls: if secure { trust.client(node, field("ca"), None) } else { None },
         host_header: field("host_header").and_then(|node| node.with(host_header)).unwrap_or(HostHeader::Client),
         forwarded_headers: field("forwarded_headers").and_then(|node| node.boolean()).unwrap_or(true),
         max_body: field("max_body").and_then(|node| node.with(max_body)),

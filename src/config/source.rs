@@ -15,6 +15,7 @@ use toml::{
 
 use super::{
     ConfigError, Origin, fields,
+    lists::List,
     mistake::MAX_SHOWN,
     node::{Node, Section},
 };
@@ -43,6 +44,7 @@ impl Stamps {
 pub(super) struct Source {
     folder: PathBuf,
     stamps: RefCell<Stamps>,
+    lists: RefCell<Vec<List>>,
     mistakes: RefCell<Vec<(Range<usize>, String)>>,
 }
 
@@ -76,7 +78,7 @@ impl Source {
 
     fn new(origin: &Origin) -> Self {
         let folder = origin.path().and_then(Path::parent).unwrap_or(Path::new("")).into();
-        Self { folder, stamps: RefCell::default(), mistakes: RefCell::default() }
+        Self { folder, stamps: RefCell::default(), lists: RefCell::default(), mistakes: RefCell::default() }
     }
 
     fn text(&self, origin: &Origin) -> Result<String, ConfigError> {
@@ -93,6 +95,15 @@ impl Source {
 
     pub fn reject(&self, span: Range<usize>, message: String) {
         self.mistakes.borrow_mut().push((span, message));
+    }
+
+    pub fn note_list(&self, list: List) {
+        self.lists.borrow_mut().push(list);
+    }
+
+    /// The lists that have been read.
+    pub fn take_lists(&self) -> Vec<List> {
+        self.lists.take()
     }
 
     /// False once there are more than will be shown.

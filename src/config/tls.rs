@@ -5,13 +5,16 @@ use std::sync::Arc;
 use rustls::{
     ServerConfig,
     client::verify_server_name,
-    crypto::{CryptoProvider, aws_lc_rs},
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
+    pki_types::ServerName,
     server::{ClientHello, ParsedCertificate, ResolvesServerCert},
     sign::CertifiedKey,
 };
 
-use super::{Listen, fields, node::Node};
+use super::{
+    Listen, fields,
+    node::Node,
+    pem::{certified_key, provider},
+};
 
 #[derive(Clone, Debug)]
 pub struct Tls {
@@ -19,10 +22,6 @@ pub struct Tls {
     pub server: Arc<ServerConfig>,
     /// The port that plain requests are sent to.
     pub redirect: Option<u16>,
-}
-
-pub(super) fn provider() -> Arc<CryptoProvider> {
-    aws_lc_rs::default_provider().into()
 }
 
 pub(super) fn read(node: Node<'_>) -> Option<Tls> {
@@ -42,23 +41,7 @@ pub(super) fn read(node: Node<'_>) -> Option<Tls> {
 
 fn certificate(node: Node<'_>) -> Option<Arc<CertifiedKey>> {
     let table = node.table(fields::CERTIFICATE)?;
-    let cert = table.need("cert")?;
-    let chain = chain(cert)?;
-    let key = table.get("key").unwrap_or(cert);
-    let private = PrivateKeyDer::from_pem_slice(key.file()?.as_bytes());
-    let private = key.check(
-        private.map_err(|_| "this file holds no private key in PEM form; an encrypted key must be decrypted first"),
-    )?;
-    let pair = CertifiedKey::from_der(chain, private, &provider()).map_err(|error| match error {
-        rustls::Error::InconsistentKeys(_) => "this key does not belong to the first certificate in `cert`".into(),
-        other => format!("this certificate and key cannot be used: {other}"),
-    });
-    key.check(pair).map(Arc::new)
-}
-
-pub(super) fn chain(node: Node<'_>) -> Option<Vec<CertificateDer<'static>>> {
-    let chain: Option<Vec<_>> = CertificateDer::pem_slice_iter(node.file()?.as_bytes()).map(Result::ok).collect();
-    node.check(chain.filter(|chain| !chain.is_empty()).ok_or("this file holds no certificate in PEM form"))
+    certified_key(table.need("cert")?, table.get("key"))
 }
 
 /// Picks the first certificate that is valid for the name asked for, wildcards included.

@@ -1,4 +1,4 @@
-//! What an `https://` upstream's certificate is checked against.
+//! What the certificate of an `https://` upstream or of Redis is checked against.
 
 use std::{cell::OnceCell, sync::Arc};
 
@@ -11,11 +11,12 @@ use rustls::{
     },
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::ParsedCertificate,
+    sign::{CertifiedKey, SingleCertAndKey},
 };
 
 use super::{
     node::Node,
-    tls::{chain, provider},
+    pem::{chain, provider},
 };
 
 /// The system's roots, which are read once for a whole file.
@@ -25,20 +26,29 @@ pub(super) struct Trust {
 }
 
 impl Trust {
-    /// Settings that trust the system's roots, and what is in `ca`.
-    pub fn client(&self, upstream: Node<'_>, ca: Option<Node<'_>>) -> Option<Arc<ClientConfig>> {
+    /// Settings that trust the system's roots, and what is in `ca`, and show `own` to a server that asks.
+    pub fn client(
+        &self,
+        server: Node<'_>,
+        ca: Option<Node<'_>>,
+        own: Option<Arc<CertifiedKey>>,
+    ) -> Option<Arc<ClientConfig>> {
         let mut roots = self.system.get_or_init(system_roots).clone();
         let mut listed = Vec::new();
         if let Some(ca) = ca {
             listed = chain(ca)?;
             ca.check(listed.iter().try_for_each(|root| Arc::make_mut(&mut roots).add(root.clone())))?;
         }
-        upstream.require(!roots.is_empty(), "this system has no CA roots: install ca-certificates, or give `ca`")?;
-        let by_roots = upstream.check(WebPkiServerVerifier::builder_with_provider(roots, provider()).build())?;
+        server.require(!roots.is_empty(), "this system has no CA roots: install ca-certificates, or give `ca`")?;
+        let by_roots = server.check(WebPkiServerVerifier::builder_with_provider(roots, provider()).build())?;
         let builder =
-            upstream.check(ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions())?;
+            server.check(ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions())?;
         let verifier = Arc::new(Verifier { by_roots, listed });
-        Some(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth().into())
+        let builder = builder.dangerous().with_custom_certificate_verifier(verifier);
+        Some(Arc::new(match own {
+            Some(own) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own))),
+            None => builder.with_no_client_auth(),
+        }))
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::{Budget, Charging, Policy, Rule};
 use crate::request::{HostPattern, KeyPart, Matcher, PathPattern};
 
-pub fn warnings(Policy { rules, client, .. }: &Policy) -> Vec<String> {
+pub fn warnings(Policy { rules, client, lists, .. }: &Policy) -> Vec<String> {
     let guards = Guards::among(rules);
     let mut warnings = Vec::new();
     for rule in rules {
@@ -23,6 +23,7 @@ pub fn warnings(Policy { rules, client, .. }: &Policy) -> Vec<String> {
     if [[1, 0, 0, 0], [223, 0, 0, 0]].into_iter().all(|address| client.trusted_proxies.contains(address.into())) {
         warnings.push("`trusted_proxies` covers the whole internet, so any client can name its own address.".into());
     }
+    warnings.extend(lists.iter().flat_map(|list| list.warnings.clone()));
     warnings
 }
 

@@ -153,7 +153,9 @@ impl<'a> Admission<'a, '_> {
         let terms = self.terms(ban.is_some(), slot.is_some());
 
         let charges: SmallVec<[Charge<'_>; 2]> = self.claims.iter().filter_map(Claim::charge).collect();
-        let store_failed = match state.store.decide(&charges, terms, now).await {
+        let decided = state.store.decide(&charges, terms, now, &|| Claim::undo(&self.claims, now));
+        drop(charges);
+        let store_failed = match decided.await {
             Ok(results) => {
                 for (claim, &result) in self.claims.iter_mut().filter(|claim| claim.has_charge()).zip(&results) {
                     claim.set_result(result, now);

@@ -14,7 +14,7 @@ use crate::{
     algorithm::{Span, Timestamp},
     config::{Charging, Kind},
     request::{Facts, Identity, Key, KeyError, OnMissingKey},
-    store::{Charge, CheckResult, CheckStatus, Mode},
+    store::{Charge, CheckResult, CheckStatus, Mode, Undo},
 };
 
 /// A `deny` rule has a key only to say whom it denied. It lists clients with no address under this one.
@@ -219,6 +219,22 @@ impl<'a> Claim<'a> {
             ban_for: config.budget()?.ban_for,
             dry_run: config.dry_run,
             shared_key: !config.key.tells_clients_apart(),
+        })
+    }
+
+    /// What gives back the charges of a request that passes after its client has left.
+    pub(super) fn undo(claims: &[Self], now: Timestamp) -> Undo {
+        let permit = |claim: &Self| claim.permit.is_none().then(|| claim.permit_of(PermitKind::Spent));
+        let permits: Vec<_> = claims.iter().filter(|claim| claim.has_charge()).map(permit).collect();
+        Box::new(move |results| {
+            for (permit, result) in permits.into_iter().zip(results) {
+                let Some(mut permit) = permit else { continue };
+                permit.kind = match result.status {
+                    CheckStatus::Held if !permit.rule.config.dry_run => PermitKind::Turn(now + result.wait),
+                    CheckStatus::Held | CheckStatus::Pass => PermitKind::Tokens(now),
+                    _ => PermitKind::Spent,
+                };
+            }
         })
     }
 

@@ -10,7 +10,7 @@ use std::{
     thread,
 };
 
-use super::ruleset::Limiter;
+use super::{ruleset::Limiter, stats::TRACKED};
 use crate::{
     algorithm::{MINUTE, Span, Timestamp},
     store::{HandedOver, StateError, StateFile, StateLock},
@@ -25,9 +25,6 @@ const HANDOVER_AFTER_START: Span = Span::from_secs(10);
 
 /// A table is swept in so many ticks, so about twice a minute.
 const SWEEP_STEPS: usize = 128;
-
-/// A little under five seconds, so that a save has finished within five of any change.
-const SAVE_EVERY: Span = Span::from_millis(4_500);
 
 /// How often a full table is mentioned in the log.
 const WARN_EVERY: Span = MINUTE;
@@ -58,7 +55,6 @@ struct Schedule {
     destination: Destination,
     started_at: Timestamp,
     swept_at: Timestamp,
-    saved_at: Timestamp,
     warned_at: Option<Timestamp>,
     evictions_reported: u64,
 }
@@ -66,7 +62,15 @@ struct Schedule {
 impl Limiter {
     /// Locks a state file and restores the counts from it. [`Maintenance`] saves them there.
     pub fn open_state_file(&self, path: &Path) -> Result<StateFile, StateError> {
-        StateFile::open(path, &self.state.store, self.now())
+        let store = &self.state.store;
+        let file = StateFile::open(path, store, self.now())?;
+        let now = self.now();
+        for rule in
+            self.rules().iter().filter(|rule| rule.config.budget().is_some_and(|budget| budget.ban_for.is_some()))
+        {
+            rule.stats.list_bans(store.banned_keys(&rule.table, TRACKED, now), now);
+        }
+        Ok(file)
     }
 }
 
@@ -112,7 +116,7 @@ impl Drop for Maintenance {
 impl Schedule {
     fn new(file: Option<StateFile>, now: Timestamp) -> Self {
         let destination = file.map_or(Destination::Nowhere, Destination::File);
-        Self { destination, started_at: now, swept_at: now, saved_at: now, warned_at: None, evictions_reported: 0 }
+        Self { destination, started_at: now, swept_at: now, warned_at: None, evictions_reported: 0 }
     }
 
     fn pause(&self, now: Timestamp) -> Span {
@@ -125,23 +129,30 @@ impl Schedule {
 
     fn tick(&mut self, limiter: &Limiter) {
         let now = limiter.now();
+        limiter.state.store.set_step(limiter.clock().step(), now);
         self.hand_over_if_asked(limiter);
         self.pass_late_counts(limiter);
         if now >= self.swept_at + TICK {
             self.swept_at = now;
             limiter.sweep(SWEEP_STEPS, now);
         }
-        if now >= self.saved_at + SAVE_EVERY {
-            self.save(limiter);
+        if let Destination::File(file) | Destination::Offered(file, _) = &mut self.destination {
+            file.save_if_due(&limiter.state.store, &|| limiter.now());
         }
         if self.warned_at.is_none_or(|warned_at| now >= warned_at + WARN_EVERY) {
             self.report_evictions(limiter, now);
         }
     }
 
-    fn finish(&mut self, limiter: &Limiter) {
+    fn finish(self, limiter: &Limiter) {
+        let store = &limiter.state.store;
+        let now = limiter.now();
+        store.set_step(limiter.clock().step(), now);
+        store.finish();
         self.pass_late_counts(limiter);
-        self.save(limiter);
+        if let Destination::File(file) | Destination::Offered(file, _) = self.destination {
+            file.close(store, &|| limiter.now());
+        }
     }
 
     fn offer(&mut self, on_handover: Box<dyn FnOnce() + Send>) {
@@ -155,7 +166,7 @@ impl Schedule {
         self.destination = match mem::replace(&mut self.destination, Destination::Nowhere) {
             Destination::Offered(file, on_handover) if file.lock().is_asked_for() => {
                 on_handover();
-                let handed_over = file.hand_over(&limiter.state.store, limiter.now());
+                let handed_over = file.hand_over(&limiter.state.store, &|| limiter.now());
                 tracing::info!("a new process has taken over the counts");
                 Destination::HandedOver(handed_over)
             }
@@ -169,13 +180,6 @@ impl Schedule {
             Destination::Nowhere => {}
             Destination::File(file) | Destination::Offered(file, _) => file.receive_late_counts(store, limiter.now()),
             Destination::HandedOver(file) => file.send_late_counts(store, limiter.now()),
-        }
-    }
-
-    fn save(&mut self, limiter: &Limiter) {
-        self.saved_at = limiter.now();
-        if let Destination::File(file) | Destination::Offered(file, _) = &self.destination {
-            file.save(&limiter.state.store, self.saved_at);
         }
     }
 

@@ -16,7 +16,7 @@ impl Limiter {
         self.state.hold_limits.held()
     }
 
-    /// "memory", "redis" or "redis-down".
+    /// "memory", "file", "redis" or "redis-down".
     pub fn store_status(&self) -> &'static str {
         self.state.store.status()
     }

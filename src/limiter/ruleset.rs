@@ -29,7 +29,6 @@ impl Limiter {
     pub fn new(policy: Policy) -> io::Result<Self> {
         let clock = Clock::start();
         let store = match &policy.store.location {
-            // Without the feature, a file that names a Redis is not accepted.
             #[cfg(feature = "redis")]
             Location::Redis(config) => Store::on_redis(config, clock)?,
             _ => Store::in_memory(),
@@ -59,7 +58,7 @@ impl Limiter {
             let previous = previous_rules.get(rule.name.as_str()).copied();
             rules.push(Arc::new(ActiveRule::new(rule, index, max_keys, previous, state.clone())));
         }
-        state.store.set_tables(rules.iter().map(|rule| rule.table.clone()).collect());
+        state.store.set_tables(rules.iter().map(|rule| rule.table.clone()).collect(), state.clock.now());
         Self { client_policy: policy.client, router: policy.router, needs, rules, refusal: policy.refusal, state }
     }
 

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The keys that each thread keeps track of, for each rule.
-const TRACKED: usize = 128;
+pub(super) const TRACKED: usize = 128;
 
 /// A key that has not been refused for this long leaves the list, unless it is still banned.
 const REMEMBERED: Span = HOUR;
@@ -49,12 +49,23 @@ impl RuleStats {
     /// True if this put the key on the thread's list.
     pub(super) fn count_refusal(&self, key: Key, label: impl FnOnce() -> String, wait: Span, now: Timestamp) -> bool {
         let mut list = self.refusals.own().lock();
-        let new = || KeyRefusals { label: label(), count: 0, last: now, retry_at: now };
+        let new = || KeyRefusals { label: String::new(), count: 0, last: now, retry_at: now };
         let Some(refusals) = list.note(key, new) else { return false };
+        if refusals.count == 0 {
+            refusals.label = label();
+        }
         refusals.count += 1;
         refusals.last = now;
         refusals.retry_at = now + wait;
         refusals.count == 1
+    }
+
+    /// Lists keys that were banned before this process started. Only their fingerprints are known.
+    pub(super) fn list_bans(&self, bans: Vec<(Key, Span)>, now: Timestamp) {
+        let mut list = self.refusals.own().lock();
+        for (key, span) in bans {
+            list.note(key, || KeyRefusals { label: key.to_string(), count: 0, last: now, retry_at: now + span });
+        }
     }
 
     /// The keys refused lately, the most refused first.
@@ -63,6 +74,9 @@ impl RuleStats {
         for list in self.refusals.all() {
             for (key, refusals) in list.lock().iter() {
                 let sum = merged.entry(*key).or_insert_with(|| KeyRefusals { count: 0, ..refusals.clone() });
+                if refusals.count > 0 {
+                    sum.label.clone_from(&refusals.label);
+                }
                 sum.count += refusals.count;
                 sum.last = sum.last.max(refusals.last);
             }

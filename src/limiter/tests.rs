@@ -72,9 +72,17 @@ fn time_and_stated_costs_go_into_debt() {
     exchange(&timed, &any, START, 200, "", 3 * SECOND).unwrap();
     assert_eq!(send(&timed, 1, START + 3 * SECOND), Err(2 * MINUTE));
 
-    for (stated, next) in
-        [("1000", Err(10 * MINUTE + 6 * SECOND)), ("10", Err(6 * SECOND)), ("0", Ok(START)), ("-20", Ok(START))]
-    {
+    for (stated, next) in [
+        ("1000", Err(10 * MINUTE + 6 * SECOND)),
+        ("10", Err(6 * SECOND)),
+        ("10.00", Err(6 * SECOND)),
+        ("12.5", Err(24 * SECOND)),
+        ("9.0", Ok(START)),
+        ("9.01", Err(6 * SECOND)),
+        ("0", Ok(START)),
+        ("-20", Ok(START)),
+        ("20.0.0", Ok(START)),
+    ] {
         let costed = limiter("rule.a = { limit = '10/min', cost_header = 'X-Cost' }");
         exchange(&costed, &any, START, 200, &format!("x-cost:{stated}"), Span::ZERO).unwrap();
         assert_eq!(send(&costed, 1, START), next, "{stated}");
@@ -265,4 +273,65 @@ async fn a_shutdown_rejects_every_blocked_request_at_its_cutoff() {
         (status, start.elapsed().as_secs())
     };
     assert_eq!(join_all((0..2).map(wait)).await, [(StatusCode::SERVICE_UNAVAILABLE, 6); 2]);
+}
+
+#[test]
+fn an_app_that_fails_bans_nobody_and_a_client_that_breaks_its_request_is_counted() {
+    let passes = |statuses: &str, reply: Reply<'_>| {
+        let limiter = limiter(&format!("rule.a = {{ limit = '5/15min', count_status = {statuses}, ban_for = '1h' }}"));
+        let tickets = (0..20).map_while(|_| request(1, "POST /").ticket(&limiter, START).ok());
+        tickets.fold(0, |count, mut ticket| {
+            ticket.on_send(START);
+            drop(ticket.on_reply(reply, START));
+            count + 1
+        })
+    };
+    assert_eq!(passes("401", Reply::Failed(StatusCode::BAD_GATEWAY)), 20);
+    assert_eq!(passes("'5xx'", Reply::Failed(StatusCode::GATEWAY_TIMEOUT)), 5);
+    assert_eq!(passes("401", Reply::Unanswered), 5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn held_requests_take_their_places_and_reservations_only_after_the_hold() {
+    for shared in ["concurrency = 1", "limit = '1/h', count_status = 401, max_wait = '0s'"] {
+        let limiter = limiter(&format!(
+            "rule.own = {{ limit = '1/s', algorithm = 'leaky-bucket', max_wait = '9s' }}; rule.all = {{ {shared}, key = 'global' }}"
+        ));
+        let work = async |client: u8, starts: u64, takes: u64| {
+            sleep(Duration::from_millis(starts)).await;
+            let Some(mut ticket) = request(client, "GET /").admit(&limiter).await else { return false };
+            sleep(Duration::from_millis(takes)).await;
+            ticket.on_reply(Reply::Answered(StatusCode::OK, &HeaderMap::new()), limiter.now()).await;
+            true
+        };
+        // The first client's turns are at 0, 1, 2 and 3 s. The third client has the place at 2 s.
+        let requests = [(1, 0, 100), (1, 200, 100), (1, 201, 100), (1, 202, 100), (2, 500, 100), (3, 1900, 200)];
+        let passed = join_all(requests.map(|(client, starts, takes)| work(client, starts, takes))).await;
+        assert_eq!(passed, [true, true, false, true, true, true], "{shared}");
+        assert_eq!(limiter.rules()[1].stats.totals(), [5, 0, 1, 0]);
+    }
+}
+
+#[test]
+fn a_request_that_will_be_held_is_not_refused_for_a_place_that_is_taken_now() {
+    let limiter = limiter("rule.own = { limit = '1/s', algorithm = 'leaky-bucket' }; rule.all.concurrency = 1");
+    let _running = request(1, "GET /").ticket(&limiter, START).unwrap();
+    let held = request(1, "GET /").ticket(&limiter, START).unwrap();
+    assert_eq!((held.send_at(), held.is_complete()), (START + SECOND, false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_advertises_no_budget() {
+    for (rules, reset) in [
+        ("rule.a = { limit = '60/day', quota_headers = 'x-ratelimit' }; rule.b.limit = '1/10min'", "600"),
+        ("rule.a = { limit = '60/h', cost = 40, quota_headers = 'x-ratelimit' }", "3600"),
+    ] {
+        let limiter = limiter(rules);
+        let any = request(1, "GET /");
+        any.admit(&limiter).await.unwrap();
+        let response = limiter.admit(&any.facts(&limiter), |_| {}).await.err().unwrap().to_response();
+        let headers =
+            ["x-ratelimit-remaining", "x-ratelimit-reset", "retry-after"].map(|name| &response.headers()[name]);
+        assert_eq!(headers, ["0", reset, reset]);
+    }
 }

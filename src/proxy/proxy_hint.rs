@@ -1,60 +1,146 @@
-//! Noticing a proxy in front of Penstock that is not trusted, and so hides who the clients are.
+//! Noticing a proxy in front of Penstock that hides who the clients are, because `[client]` does not fit it.
 
 use std::{
     cell::Cell,
-    fs,
+    fs, mem,
     net::{IpAddr, Ipv4Addr},
     path::Path,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use http::HeaderMap;
+use parking_lot::Mutex;
 
-use crate::{config::Policy, request::is_private};
+use crate::{
+    config::Policy,
+    request::{Client, ClientPolicy, is_private},
+};
 
-/// How far one peer must lead before we warn.
-const LEAD: u32 = 100;
+/// Requests are judged so many at a time, and so many of them must show the same sign.
+const BATCH: usize = 100;
+const ENOUGH: usize = 90;
 
-/// What a request from any other peer takes off the lead. So it grows only above 90% of requests.
-const SETBACK: u32 = 9;
+/// A balancer may have an IPv4 and an IPv6 address, and one to spare.
+const BALANCER_ADDRESSES: usize = 3;
 
-/// Follows the peer that sends nearly all of this thread's requests, if one does.
+/// A thread looks at so many requests, and after those at one in [`SAMPLE`], since looking takes a lock.
+const FIRST_REQUESTS: u32 = 10_000;
+const SAMPLE: u32 = 64;
+
+/// Headers in which proxies name the client.
+const IP_HEADERS: [&str; 7] = [
+    "X-Forwarded-For",
+    "X-Real-IP",
+    "CF-Connecting-IP",
+    "Fly-Client-IP",
+    "True-Client-IP",
+    "CloudFront-Viewer-Address",
+    "Forwarded",
+];
+
+/// What all threads have seen. It warns once.
 #[derive(Default)]
 pub struct ProxyHint {
-    leader: Cell<Option<(IpAddr, u32)>>,
+    batch: Mutex<Vec<Sign>>,
+    has_warned: AtomicBool,
+}
+
+/// The requests that one thread has had.
+#[derive(Default)]
+pub struct RequestCount(Cell<u32>);
+
+/// What one request suggests.
+#[derive(Clone, Copy, PartialEq)]
+enum Sign {
+    AllIsWell,
+    /// The peer may be a proxy, and is not trusted.
+    UntrustedPeer(IpAddr),
+    /// The address that a trusted proxy names follows others, as a balancer's own does.
+    Appended(IpAddr),
+    /// A trusted proxy names the client only in this header, which is not `ip_header`.
+    OtherHeader(&'static str),
+}
+
+impl RequestCount {
+    /// Counts a request. True if it is one to look at.
+    pub fn is_due(&self) -> bool {
+        self.0.update(|count| count.wrapping_add(1));
+        self.0.get() <= FIRST_REQUESTS || self.0.get().is_multiple_of(SAMPLE)
+    }
 }
 
 impl ProxyHint {
-    /// Notes a request, and gives the warning unless `warned` says that some thread has.
-    pub fn observe(&self, peer: IpAddr, headers: &HeaderMap, policy: &Policy, warned: &AtomicBool) {
-        if self.reaches_the_lead(peer)
-            && !warned.load(Relaxed)
-            && hides_clients(peer, headers, policy)
-            && !warned.swap(true, Relaxed)
-        {
-            tracing::warn!("{}", advice(peer, container_gateway()));
+    pub fn observe(&self, client: Client, headers: &HeaderMap, policy: &Policy) {
+        if self.has_warned.load(Relaxed) {
+            return;
         }
-    }
-
-    /// Counts a request from `peer`. If that gives it the whole lead, counting starts again.
-    fn reaches_the_lead(&self, peer: IpAddr) -> bool {
-        let (leader, lead) = match self.leader.get() {
-            Some((leader, lead)) if leader == peer => (leader, lead + 1),
-            Some((leader, lead)) if lead > SETBACK => (leader, lead - SETBACK),
-            _ => (peer, 1),
-        };
-        self.leader.set(if lead < LEAD { Some((leader, lead)) } else { None });
-        lead >= LEAD
+        let Some(sign) = Sign::of(client, headers, &policy.client) else { return };
+        let mut batch = self.batch.lock();
+        batch.push(sign);
+        if batch.len() == BATCH
+            && let Some(warning) = warning(&mem::take(&mut *batch), &policy.client)
+            && policy.rules.iter().any(|rule| rule.key.tells_clients_apart())
+            && !self.has_warned.swap(true, Relaxed)
+        {
+            tracing::warn!("{warning}");
+        }
     }
 }
 
-fn hides_clients(peer: IpAddr, headers: &HeaderMap, policy: &Policy) -> bool {
-    let clients = &policy.client;
-    let matters = policy.rules.iter().any(|rule| rule.key.tells_clients_apart());
-    // Loopback with no forwarding header is somebody trying Penstock out.
-    let relays = is_private(peer) && (!peer.is_loopback() || headers.contains_key(&clients.ip_header));
-    let is_known = clients.trusted_proxies.contains(peer) || clients.exempt.contains(peer);
-    matters && relays && !is_known
+impl Sign {
+    /// `None` for a request that says nothing: a health check, or somebody trying Penstock out on loopback.
+    fn of(client: Client, headers: &HeaderMap, policy: &ClientPolicy) -> Option<Self> {
+        let has_ip_header = || headers.contains_key(&policy.ip_header);
+        if client.is_relayed && !has_ip_header() {
+            IP_HEADERS.into_iter().find(|name| headers.contains_key(*name)).map(Self::OtherHeader)
+        } else if client.has_earlier_hops {
+            Some(Self::Appended(client.address))
+        } else if client.is_relayed || client.exempt || !is_private(client.address) {
+            Some(Self::AllIsWell)
+        } else {
+            (!client.address.is_loopback() || has_ip_header()).then_some(Self::UntrustedPeer(client.address))
+        }
+    }
+}
+
+fn warning(batch: &[Sign], policy: &ClientPolicy) -> Option<String> {
+    let mut counts: Vec<(Sign, usize)> = Vec::new();
+    for &sign in batch {
+        match counts.iter_mut().find(|(known, _)| *known == sign) {
+            Some((_, count)) => *count += 1,
+            None => counts.push((sign, 1)),
+        }
+    }
+    counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+    match *counts.first()? {
+        (Sign::UntrustedPeer(peer), ENOUGH..) => Some(advice(peer, container_gateway())),
+        (Sign::OtherHeader(name), ENOUGH..) => Some(format!(
+            "the trusted proxy sends {name} and no {}, so all clients share one limit. If it sets that header itself, add \
+             to [client]: ip_header = \"{name}\"",
+            policy.ip_header
+        )),
+        (Sign::Appended(_), _) => {
+            let mut addresses = Vec::new();
+            let mut total = 0;
+            for &(sign, count) in counts.iter().take(BALANCER_ADDRESSES) {
+                if let Sign::Appended(address) = sign
+                    && total < ENOUGH
+                {
+                    addresses.push(address.to_string());
+                    total += count;
+                }
+            }
+            (total >= ENOUGH).then(|| {
+                format!(
+                    "in nearly all requests, {} ends with {}, so they share one limit. If that is your balancer's own \
+                     address, add it to the list in [client]: trusted_proxies = {addresses:?}",
+                    policy.ip_header,
+                    addresses.join(" or ")
+                )
+            })
+        }
+        _ => None,
+    }
 }
 
 fn advice(peer: IpAddr, gateway: Option<IpAddr>) -> String {

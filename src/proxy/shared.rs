@@ -8,6 +8,7 @@ use super::{
     capacity::{Capacity, Resource},
     downstream::ConnectionLimits,
     generation::Generation,
+    proxy_hint::ProxyHint,
 };
 use crate::{log::Throttle, metrics::StatusCounters};
 
@@ -20,9 +21,8 @@ pub struct Shared {
     /// Whether the last reload was applied.
     pub reload_ok: AtomicBool,
     pub(super) error_lines: Throttle<5>,
-    /// The warning about a proxy that hides clients has been given.
-    pub(super) proxy_hint_given: AtomicBool,
-    /// So has that about a PROXY header which was not expected.
+    pub(super) proxy_hint: ProxyHint,
+    /// The warning about a PROXY header that was not expected has been given.
     pub(super) proxy_header_hint_given: AtomicBool,
 }
 
@@ -39,7 +39,7 @@ impl Shared {
             unrouted: StatusCounters::default(),
             reload_ok: true.into(),
             error_lines: Throttle::default(),
-            proxy_hint_given: false.into(),
+            proxy_hint: ProxyHint::default(),
             proxy_header_hint_given: false.into(),
         }
     }

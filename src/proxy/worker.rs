@@ -8,7 +8,7 @@ use super::{
     access::AccessLog,
     capacity::{Account, Standing, ThreadCapacity},
     generation::Generation,
-    proxy_hint::ProxyHint,
+    proxy_hint::RequestCount,
     shared::Shared,
     upstream::Pool,
 };
@@ -18,7 +18,7 @@ const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
 pub struct Worker {
     pub(super) shared: Arc<Shared>,
     pub(super) capacity: Rc<ThreadCapacity>,
-    pub(super) proxy_hint: ProxyHint,
+    pub(super) requests: RequestCount,
     /// Holds the idle connections to apps.
     idle_account: Rc<Account>,
     current: RefCell<Rc<WorkerGeneration>>,
@@ -38,7 +38,7 @@ impl Worker {
         let capacity = ThreadCapacity::new(shared.capacity.clone());
         let idle_account = capacity.open_account(None);
         let current = RefCell::new(WorkerGeneration::new(shared.generation.load_full(), &idle_account));
-        Rc::new(Self { shared, capacity, proxy_hint: ProxyHint::default(), idle_account, current })
+        Rc::new(Self { shared, capacity, requests: RequestCount::default(), idle_account, current })
     }
 
     /// The generation that is in force.

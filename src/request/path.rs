@@ -45,9 +45,9 @@ static STEPS: LazyLock<[Step; 11]> = LazyLock::new(|| {
         Step::new("%", decode),
         Step::new("\\", turn_backslashes),
         Step::new(";", drop_parameters),
+        Step { mark: Mark::BlankEnd, apply: cut_at_mark },
         Step::new("//", merge_slashes),
         Step::new("/.", resolve_dots),
-        Step { mark: Mark::BlankEnd, apply: cut_at_mark },
         Step::new("/index.php", drop_front_controller),
         Step::new(".php/", cut_after_script),
     ]
@@ -383,7 +383,7 @@ mod tests {
                 .iter()
                 .fold(path.clone(), |path, escape| path.replace(escape, &escape.replace('%', "%25")));
             let mut expected = vec![MODEL[3](&protected)];
-            for step in [0, 1, 2, 3, 4, 0, 1, 2, 7, 5, 6] {
+            for step in [0, 1, 2, 3, 4, 0, 7, 1, 2, 5, 6] {
                 let stepped: Vec<String> = expected.iter().map(|reading| MODEL[step](reading)).collect();
                 for reading in stepped {
                     expected.retain(|earlier| *earlier != reading);

@@ -33,6 +33,13 @@ pub struct Reloader {
     changed: Option<(Stamps, Instant)>,
 }
 
+#[derive(PartialEq)]
+enum Cause {
+    Signal,
+    /// A file has changed, and may not be finished.
+    Change,
+}
+
 impl Reloader {
     /// `first` and `loaded` are what `origin` gave, with `listen` as the override.
     pub fn new(origin: Origin, listen: Vec<Listen>, first: Config, loaded: Stamps) -> Self {
@@ -50,9 +57,9 @@ impl Reloader {
                         if let Err(error) = shared.generation.load().reopen_log() {
                             tracing::error!("{error}");
                         }
-                        self.reload(&shared);
+                        self.reload(&shared, Cause::Signal);
                     }
-                    Err(RecvTimeoutError::Timeout) if self.change_has_stood() => self.reload(&shared),
+                    Err(RecvTimeoutError::Timeout) if self.change_has_stood() => self.reload(&shared, Cause::Change),
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
@@ -71,10 +78,17 @@ impl Reloader {
         false
     }
 
-    fn reload(&mut self, shared: &Shared) {
-        let (config, stamps) = self.origin.load_stamped(&self.listen);
+    fn reload(&mut self, shared: &Shared, cause: Cause) {
+        let (mut config, stamps) = self.origin.load_stamped(&self.listen);
         (self.loaded, self.changed) = (stamps, None);
         let old = shared.generation.load_full();
+        if let Ok(config) = &mut config
+            && cause == Cause::Change
+        {
+            for note in config.policy.keep_emptied_lists(&old.config.policy) {
+                tracing::warn!("{note}");
+            }
+        }
         let build = |config| old.next(self.keep_what_needs_a_restart(config)).map_err(|error| error.to_string());
         let generation = config.map_err(|error| error.to_string()).and_then(build);
         shared.reload_ok.store(generation.is_ok(), Relaxed);
@@ -126,6 +140,10 @@ fn report(before: &Generation, after: &Generation) {
     }
     for name in removed.keys() {
         tracing::info!("rule {name} removed");
+    }
+    let lists: HashSet<String> = before.config.policy.lists.iter().map(ToString::to_string).collect();
+    for list in after.config.policy.lists.iter().map(ToString::to_string).filter(|list| !lists.contains(list)) {
+        tracing::info!("list: {list}");
     }
     let memory = after.memory.to_string();
     if memory != before.memory.to_string() {

@@ -6,7 +6,7 @@ use futures_util::future::{BoxFuture, Either};
 use ipnet::IpNet;
 use tokio::task::JoinHandle;
 
-use super::{Adjustment, Charge, CheckResults, Table, TableHandle, Terms, bans::MAX_BANS};
+use super::{Adjustment, Charge, CheckResults, Table, TableHandle, Terms, Undo, bans::MAX_BANS};
 use crate::{
     algorithm::{Span, Timestamp},
     request::Key,
@@ -40,9 +40,19 @@ pub(super) trait Backend: Send + Sync {
     /// `now` on the back end's own clock, which is the one that the tables and the ban list keep.
     fn time(&self, now: Timestamp) -> Timestamp;
 
-    /// Checks all charges at one instant, and applies all or none. Each is on a different table.
-    fn decide<'a>(&'a self, charges: &'a [Charge<'a>], terms: Terms, now: Timestamp)
-    -> BackendFuture<'a, CheckResults>;
+    /// Whether that clock is another machine's, so that a step of this one's means nothing to the tables.
+    fn has_own_clock(&self) -> bool;
+
+    /// Checks all charges at one instant, and applies all or none. No two have the same table and key.
+    ///
+    /// If the result is not there at once, `undo` gives what is to be done if nobody is left to take it.
+    fn decide(
+        &self,
+        charges: &[Charge<'_>],
+        terms: Terms,
+        now: Timestamp,
+        undo: &dyn Fn() -> Undo,
+    ) -> BackendFuture<'static, CheckResults>;
 
     /// Applies an adjustment and then drops `guard`, at once or in the task that it returns.
     fn adjust(
@@ -62,6 +72,9 @@ pub(super) trait Backend: Send + Sync {
 
     /// Bans a network for `span`, or lifts its ban.
     fn set_ban(&self, network: IpNet, span: Option<Span>, now: Timestamp) -> BackendFuture<'_, ()>;
+
+    /// Waits briefly for all that it has been told to be stored.
+    fn finish(&self);
 
     fn health(&self) -> Health;
 

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::Arc,
 };
 
 use arc_swap::ArcSwap;
@@ -20,13 +20,11 @@ pub(super) const MAX_BANS: usize = 10_000;
 #[derive(Default)]
 pub(super) struct Bans {
     list: ArcSwap<BanList>,
-    /// Since the last save.
-    pub changed: AtomicBool,
 }
 
 #[derive(Default)]
-struct BanList {
-    ends: BTreeMap<IpNet, Timestamp>,
+pub(super) struct BanList {
+    pub ends: BTreeMap<IpNet, Timestamp>,
     prefix_lengths: BTreeSet<u8>,
 }
 
@@ -67,7 +65,11 @@ impl Bans {
             ends.retain(|_, end| *end > now);
             BanList::new(ends)
         });
-        self.changed.store(true, Relaxed);
+    }
+
+    /// The list as it is now. While it stays so, this is the same `Arc`.
+    pub fn current(&self) -> Arc<BanList> {
+        self.list.load_full()
     }
 
     pub fn replace(&self, ends: BTreeMap<IpNet, Timestamp>) {

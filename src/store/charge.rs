@@ -55,6 +55,9 @@ pub struct CheckResult {
 /// One for each charge of a decision, in the same order.
 pub type CheckResults = SmallVec<[CheckResult; 4]>;
 
+/// Called with the results of a request that was charged after its caller had stopped waiting.
+pub type Undo = Box<dyn FnOnce(&[CheckResult]) + Send>;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CheckStatus {
     Pass,
@@ -78,6 +81,10 @@ pub enum Adjustment {
 }
 
 impl Charge<'_> {
+    pub(super) fn starts_ban(&self, status: CheckStatus) -> bool {
+        status == CheckStatus::Exhausted && self.ban_for.is_some()
+    }
+
     /// Whether anything is taken for this charge when its request passes.
     pub(super) fn is_taken(&self, status: CheckStatus) -> bool {
         matches!(self.mode, Mode::Take { .. }) && matches!(status, CheckStatus::Pass | CheckStatus::Held)

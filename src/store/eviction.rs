@@ -2,11 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{
-    Table,
-    record::{PackedRecord, Record},
-    table::Shard,
-};
+use hashbrown::HashTable;
+
+use super::{Table, record::Record};
 use crate::{
     algorithm::{Meter, Span, Timestamp},
     request::Key,
@@ -40,7 +38,7 @@ impl Table {
         let count = self.shards().len().div_ceil(parts);
         let first = self.sweep_from.fetch_add(count, Relaxed);
         for shard in first..first + count {
-            self.prune(shard % self.shards().len(), now, |_, _, _| {});
+            self.prune(shard % self.shards().len(), now, |_, _, _, _| {});
         }
         // A reload may have lowered the bound.
         for _ in 0..count {
@@ -70,10 +68,10 @@ impl Table {
                 break;
             }
             *next_shard = (*next_shard + 1) % self.shards().len();
-            self.prune(*next_shard, now, |key, record, meter| {
+            self.prune(*next_shard, now, |key, record, meter, time| {
                 if Some(key) != spared {
                     let group = if record.refused { &mut refused } else { &mut others };
-                    group.push((Rank::of(record, meter, now), key));
+                    group.push((Rank::of(record, meter, time), key));
                 }
             });
         }
@@ -92,35 +90,43 @@ impl Table {
     }
 
     /// Removes a shard's fresh keys, and shows the others to `visit`.
-    fn prune(&self, shard: usize, now: Timestamp, mut visit: impl FnMut(Key, &Record, &Meter)) {
-        let mut shard = self.shards()[shard].lock();
+    fn prune(&self, shard: usize, now: Timestamp, mut visit: impl FnMut(Key, &Record, &Meter, Timestamp)) {
+        let mut shard = self.lock(&self.shards()[shard], now);
+        let time = shard.time(now);
         let meters = self.meters.read();
-        let before = shard.len();
-        shard.retain(|(key, packed)| {
+        let mut fresh = Vec::new();
+        let before = shard.records.len();
+        let has_changes = !shard.changes.is_empty();
+        shard.records.retain(|(key, packed)| {
             packed.read(|record| {
                 let meter = &meters[record.meter as usize].meter;
-                if record.is_fresh(meter, now) {
-                    return false;
+                let is_fresh = record.is_fresh(meter, time);
+                if !is_fresh {
+                    visit(*key, record, meter, time);
+                } else if has_changes {
+                    fresh.push(*key);
                 }
-                visit(*key, record, meter);
-                true
+                !is_fresh
             })
         });
-        self.len.fetch_sub(before - shard.len(), Relaxed);
-        self.compact(&mut shard);
+        for key in fresh {
+            shard.take_change(self.hash(key), key);
+        }
+        self.len.fetch_sub(before - shard.records.len(), Relaxed);
+        self.compact(&mut shard.records);
+        self.compact(&mut shard.changes);
     }
 
-    /// Removals leave tombstones, and hashbrown doubles a table that they have filled. Building the
-    /// shard anew clears them first, and gives back the memory of one that has emptied.
-    fn compact(&self, shard: &mut Shard) {
-        let buckets = shard.num_buckets();
-        if shard.capacity() >= buckets * 5 / 8 && shard.len() >= buckets / 8 {
+    /// Removals leave tombstones, and hashbrown doubles a table that they have filled. Building it
+    /// anew clears them first, and gives back the memory of one that has emptied.
+    fn compact<T>(&self, entries: &mut HashTable<(Key, T)>) {
+        let buckets = entries.num_buckets();
+        if entries.capacity() >= buckets * 5 / 8 && entries.len() >= buckets / 8 {
             return;
         }
-        let hash = |(key, _): &(Key, PackedRecord)| self.hash(*key);
-        let old = std::mem::replace(shard, Shard::with_capacity(shard.len()));
-        for entry in old {
-            shard.insert_unique(hash(&entry), entry, hash);
+        let hash = |(key, _): &(Key, T)| self.hash(*key);
+        for entry in std::mem::replace(entries, HashTable::with_capacity(entries.len())) {
+            entries.insert_unique(hash(&entry), entry, hash);
         }
     }
 }

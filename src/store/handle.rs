@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use parking_lot::MutexGuard;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{
     Adjustment, Balance, Table,
     record::{PackedRecord, Record},
-    table::Shard,
+    shard::{Presence, Shard},
 };
 use crate::{
     algorithm::{Meter, Timestamp},
@@ -22,14 +22,24 @@ pub struct TableHandle {
     pub(super) meter_index: u32,
 }
 
-/// A key whose shard is locked. A key that is not in the table is added only if it is changed.
-pub(super) struct LockedKey<'a> {
+/// Where a key is, or would be. Its methods take that shard, locked, and give closures the shard's time.
+#[derive(Clone, Copy)]
+pub(super) struct KeyEntry<'a> {
     handle: &'a TableHandle,
-    shard: MutexGuard<'a, Shard>,
-    key: Key,
-    hash: u64,
-    /// Where the shard has the key, if it does.
-    bucket: Option<usize>,
+    pub shard: &'a Mutex<Shard>,
+    pub key: Key,
+    pub hash: u64,
+}
+
+/// What those who are told of a change are to make of it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Counted {
+    /// It is to be added to their counts.
+    OnlyHere,
+    /// Redis was asked too, and its reply was lost.
+    PerhapsInRedis,
+    /// As the first, but Redis is not to get the key for now.
+    Withheld,
 }
 
 impl TableHandle {
@@ -40,25 +50,9 @@ impl TableHandle {
         Self { table: table.clone(), meter, meter_index }
     }
 
-    /// Locks a key, and restates it in this handle's numbers if it was in others.
-    pub(super) fn lock(&self, key: Key, now: Timestamp) -> LockedKey<'_> {
-        let mut locked = self.lock_as_it_is(key);
-        if let Some(packed) = locked.packed_mut()
-            && packed.read(|record| record.meter != self.meter_index)
-        {
-            packed.write(|record| {
-                self.meter.carry(&self.meter_of(record), &mut record.usage, now);
-                record.meter = self.meter_index;
-            });
-        }
-        locked
-    }
-
-    fn lock_as_it_is(&self, key: Key) -> LockedKey<'_> {
+    pub(super) fn entry(&self, key: Key) -> KeyEntry<'_> {
         let hash = self.table.hash(key);
-        let shard = self.table.lock_shard(hash);
-        let bucket = shard.find_bucket_index(hash, |(known, _)| *known == key);
-        LockedKey { handle: self, shard, key, hash, bucket }
+        KeyEntry { handle: self, shard: self.table.shard_of(hash), key, hash }
     }
 
     fn meter_of(&self, record: &Record) -> Meter {
@@ -73,72 +67,115 @@ impl TableHandle {
         Record { meter: self.meter_index, ..Record::default() }
     }
 
-    /// Changes one key's record.
-    pub(super) fn update(&self, key: Key, now: Timestamp, change: impl FnOnce(&mut Record)) {
-        let added = self.lock(key, now).write(change);
-        if added {
+    /// Locks a key for `work`, and then makes room if that added it.
+    pub(super) fn with_key<T>(&self, key: Key, now: Timestamp, work: impl FnOnce(KeyEntry<'_>, &mut Shard) -> T) -> T {
+        let entry = self.entry(key);
+        let mut shard = entry.lock(now);
+        let keys_before = shard.records.len();
+        let result = work(entry, &mut shard);
+        if shard.records.len() > keys_before {
+            drop(shard);
             self.table.make_room(key, now);
         }
+        result
     }
 
-    pub(super) fn adjust(&self, key: Key, adjustment: Adjustment, now: Timestamp) {
-        self.update(key, now, |record| match adjustment {
-            Adjustment::Settle { cost } => self.meter.settle(&mut record.usage, now, cost),
-            Adjustment::Refund { cost, charged } => self.meter.refund(&mut record.usage, now, cost, charged),
+    pub(super) fn adjust(&self, key: Key, adjustment: Adjustment, counted: Counted, now: Timestamp) {
+        self.with_key(key, now, |entry, shard| {
+            let step = shard.step;
+            entry.change(shard, counted, now, |record, time| match adjustment {
+                Adjustment::Settle { cost } => self.meter.settle(&mut record.usage, time, cost),
+                Adjustment::Refund { cost, charged } => {
+                    self.meter.refund(&mut record.usage, time, cost, charged + step)
+                }
+            });
         });
-    }
-
-    /// What a key has spent beyond its baseline, and its ban, as a record in this handle's numbers.
-    /// The key's next change starts a new baseline.
-    pub(super) fn take_change(&self, key: Key, now: Timestamp) -> Option<Record> {
-        let locked = self.lock_as_it_is(key);
-        let baseline = self.table.baselines.lock().remove(&key)?;
-        let spent = |record: &Record| self.meter_of(record).spent(&record.usage, now);
-        locked.read(|record| {
-            let mut change =
-                Record { refused: record.refused, banned_until: record.banned_until, ..self.fresh_record() };
-            self.meter.charge(&mut change.usage, now, spent(record).saturating_sub(spent(&baseline)));
-            (!change.is_fresh(&self.meter, now)).then_some(change)
-        })
     }
 
     /// Reads a key by the numbers that it was last used with, which may be another tier's.
     pub(super) fn balance(&self, key: Key, now: Timestamp) -> Balance {
-        self.lock_as_it_is(key).read(|record| record.balance(&self.meter_of(record), now))
+        let entry = self.entry(key);
+        let shard = entry.lock(now);
+        let read = |record: &Record| record.balance(&self.meter_of(record), shard.time(now));
+        shard.record(entry.hash, key).map_or_else(|| read(&self.fresh_record()), |packed| packed.read(read))
     }
 }
 
-impl LockedKey<'_> {
-    fn packed_mut(&mut self) -> Option<&mut PackedRecord> {
-        self.shard.get_bucket_mut(self.bucket?).map(|(_, packed)| packed)
+impl<'a> KeyEntry<'a> {
+    pub fn lock(&self, now: Timestamp) -> MutexGuard<'a, Shard> {
+        self.handle.table.lock(self.shard, now)
     }
 
-    pub fn read<T>(&self, read: impl FnOnce(&Record) -> T) -> T {
-        match self.bucket.and_then(|bucket| self.shard.get_bucket(bucket)) {
-            Some((_, packed)) => packed.read(read),
-            None => read(&self.handle.fresh_record()),
+    /// The key's record, restated in the handle's numbers if it was in others.
+    fn find<'s>(&self, shard: &'s mut Shard, time: Timestamp) -> Option<&'s mut PackedRecord> {
+        let handle = self.handle;
+        let packed = shard.record_mut(self.hash, self.key)?;
+        if packed.read(|record| record.meter != handle.meter_index) {
+            packed.write(|record| {
+                handle.meter.carry(&handle.meter_of(record), &mut record.usage, time);
+                record.meter = handle.meter_index;
+            });
+        }
+        Some(packed)
+    }
+
+    pub fn read<T>(&self, shard: &mut Shard, now: Timestamp, read: impl FnOnce(&Record, Timestamp) -> T) -> T {
+        let time = shard.time(now);
+        match self.find(shard, time) {
+            Some(packed) => packed.read(|record| read(record, time)),
+            None => read(&self.handle.fresh_record(), time),
         }
     }
 
-    /// Changes the record and unlocks it. True if that added a key.
-    pub fn write(mut self, write: impl FnOnce(&mut Record)) -> bool {
-        let table = &self.handle.table;
-        if table.is_handed_over(self.hash) {
-            table.baselines.lock().entry(self.key).or_insert_with(|| self.read(Record::clone));
-        }
-        if let Some(packed) = self.packed_mut() {
-            packed.write(write);
-            table.mark_changed();
-            return false;
+    /// Writes what is known elsewhere already. A key that is not in the table is added only if it is changed.
+    pub fn write(&self, shard: &mut Shard, now: Timestamp, write: impl FnOnce(&mut Record, Timestamp)) {
+        let time = shard.time(now);
+        if let Some(packed) = self.find(shard, time) {
+            return packed.write(|record| write(record, time));
         }
         let mut record = self.handle.fresh_record();
-        write(&mut record);
-        if record == self.handle.fresh_record() {
-            return false;
+        write(&mut record, time);
+        if record != self.handle.fresh_record() {
+            let table = &self.handle.table;
+            shard.records.insert_unique(self.hash, (self.key, PackedRecord::new(record)), |(key, _)| table.hash(*key));
+            table.len.fetch_add(1, Relaxed);
         }
-        self.shard.insert_unique(self.hash, (self.key, PackedRecord::new(record)), |(key, _)| table.hash(*key));
-        table.len.fetch_add(1, Relaxed);
-        table.mark_changed();
-        true
+    }
+
+    /// Writes something new, and notes the change.
+    pub fn change(
+        &self,
+        shard: &mut Shard,
+        counted: Counted,
+        now: Timestamp,
+        write: impl FnOnce(&mut Record, Timestamp),
+    ) {
+        let handle = self.handle;
+        shard.latest = Some(shard.time(now));
+        if !handle.table.notes_changes.load(Relaxed) {
+            return self.write(shard, now, write);
+        }
+        let mut spent_before = 0;
+        let mut spent_after = 0;
+        let mut presence = Presence::Known;
+        let mut has_no_record = false;
+        self.write(shard, now, |record, time| {
+            spent_before = handle.meter.spent(&record.usage, time);
+            if spent_before == 0 && record.ban(time).is_none() {
+                presence = Presence::New;
+            }
+            write(record, time);
+            spent_after = handle.meter.spent(&record.usage, time);
+            has_no_record = presence == Presence::New && *record == handle.fresh_record();
+        });
+        // A change goes when its record is swept, so it needs one.
+        if !has_no_record && let Some(change) = handle.table.note_change(shard, self.key, presence) {
+            if counted != Counted::PerhapsInRedis {
+                change.added = change.added.saturating_add(spent_after).saturating_sub(spent_before);
+            }
+            if counted == Counted::Withheld {
+                change.presence = Presence::Withheld;
+            }
+        }
     }
 }

@@ -73,27 +73,41 @@ impl Record {
         CheckResult { status, wait, first_refusal: !self.refused }
     }
 
+    /// Whether [`Self::apply`] would change anything but what is spent. For most refusals it would not.
+    pub fn is_changed_otherwise(&self, charge: &Charge<'_>, status: CheckStatus, now: Timestamp) -> bool {
+        charge.starts_ban(status) || self.refused != self.is_refused_after(status, &charge.handle.meter, now)
+    }
+
     /// Applies the result of [`Self::check`]. `passes` is whether the request as a whole does.
     pub fn apply(&mut self, charge: &Charge<'_>, result: CheckResult, passes: bool, now: Timestamp) {
         let meter = &charge.handle.meter;
-        self.update_refused(result.status, meter, now);
-        if result.status == CheckStatus::Exhausted && charge.ban_for.is_some() {
+        self.refused = self.is_refused_after(result.status, meter, now);
+        if charge.starts_ban(result.status) {
             self.banned_until = Some(now + result.wait);
         } else if passes && charge.is_taken(result.status) {
             meter.charge(&mut self.usage, now, charge.cost);
         }
     }
 
-    /// Adds what another process counted. Both records are in the numbers of `meter`.
-    pub fn add(&mut self, other: &Self, meter: &Meter, now: Timestamp) {
-        meter.settle(&mut self.usage, now, meter.spent(&other.usage, now));
+    /// Takes in another copy of the key, in the same numbers. Its newest `added` was counted only
+    /// there, and is added. The rest may be known here already, so it counts only where it is more.
+    pub fn merge(&mut self, mut other: Self, added: u64, meter: &Meter, now: Timestamp) {
+        let newer = meter.split_off(&mut other.usage, now, added);
+        meter.keep_greater(&mut self.usage, other.usage, now);
+        meter.add(&mut self.usage, &newer, now);
         self.banned_until = self.banned_until.max(other.banned_until);
         self.refused |= other.refused;
     }
 
-    /// Keeps `refused` true from a refusal until the key is fresh again.
-    pub fn update_refused(&mut self, status: CheckStatus, meter: &Meter, now: Timestamp) {
-        self.refused = status.is_refusal() || (self.refused && !self.is_fresh(meter, now));
+    /// Restates it for a clock that is set from `from` to `to`.
+    pub fn shift(&mut self, meter: &Meter, from: Timestamp, to: Timestamp) {
+        meter.shift(&mut self.usage, from, to);
+        self.banned_until = self.ban(from).map(|remaining| to + remaining);
+    }
+
+    /// A key counts as refused from a refusal until it is fresh again.
+    pub fn is_refused_after(&self, status: CheckStatus, meter: &Meter, now: Timestamp) -> bool {
+        status.is_refusal() || (self.refused && !self.is_fresh(meter, now))
     }
 }
 

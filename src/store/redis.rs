@@ -1,90 +1,137 @@
 //! The back end for several nodes, which share counts and bans through Redis.
+//!
+//! All that talks to Redis runs on one thread of its own. So a call goes on when its request is
+//! dropped, and calls about one key reach Redis in the order in which they were made.
+//!
+//! What Redis cannot be asked about is counted in this node's tables, which note it as a change. The
+//! next call about that key carries the change along, and [`catch_up`] sends those that are left.
 
-mod clock;
+mod bans;
+mod call;
+mod catch_up;
 mod connection;
+mod decision;
 mod layout;
+mod monitor;
+mod new_keys;
+mod server;
 mod session;
 #[cfg(test)]
 mod tests;
+mod thread;
+mod topology;
 
-use std::{io, sync::Arc};
+use std::{
+    io,
+    sync::{Arc, mpsc},
+    time::Duration,
+};
 
 use futures_util::future::Either;
 use ipnet::IpNet;
-use smallvec::smallvec;
-use tokio::task::JoinHandle;
+use tokio::{sync::oneshot, task::JoinHandle};
 
 use self::{
+    call::OwnedCharge,
+    connection::TIMEOUT,
+    decision::{Cached, Request},
     layout::Operation,
-    session::{Session, SessionThread},
+    monitor::Monitor,
+    session::Session,
+    thread::RedisThread,
 };
 use super::{
-    Adjustment, Charge, CheckResult, CheckResults, CheckStatus, Clock, Health, Mode, StoreError, Table, TableHandle,
-    Terms,
+    Adjustment, Charge, CheckResults, Clock, Health, StoreError, Table, TableHandle, Tables, Terms, Undo,
     backend::{Backend, BackendFuture, ready},
     bans::Bans,
-    memory,
+    handle::Counted,
 };
 use crate::{
-    algorithm::{SECOND, Span, Timestamp},
-    config::{OnError, RedisConfig, Topology},
+    algorithm::{Span, Timestamp},
+    config::RedisConfig,
     request::Key,
 };
 
-/// How long a node answers a refused key from memory, and so how late it can learn of a reset.
-const REFUSAL_CACHE_TTL: Span = SECOND;
+/// How long a process that is ending waits for its last calls.
+const FINISH_WITHIN: Duration = Duration::from_secs(2);
 
 pub(super) struct Redis {
     session: Arc<Session>,
-    thread: SessionThread,
+    thread: RedisThread,
+}
+
+/// A decision on its way to its request. If that has gone, dropping this undoes the charges.
+struct Delivery {
+    result: Option<Result<CheckResults, StoreError>>,
+    undo: Option<Undo>,
 }
 
 impl Redis {
     /// Waits briefly for a first connection, and starts without one if it must.
-    pub fn start(config: &RedisConfig, clock: Clock, bans: Arc<Bans>) -> io::Result<Self> {
-        let session = Arc::new(Session::new(config.clone(), layout::DECIDE_SCRIPT, clock, bans));
-        let thread = SessionThread::start()?;
-        session.keep_connected(&thread);
+    pub fn start(config: &RedisConfig, clock: Clock, tables: Tables, bans: Arc<Bans>) -> io::Result<Self> {
+        let session = Arc::new(Session::new(config.clone(), layout::DECIDE_SCRIPT, clock, tables, bans));
+        let thread = RedisThread::start()?;
+        let (probed, first_probe) = mpsc::sync_channel(1);
+        thread.spawn_endless(Monitor::new(session.clone()).run(probed));
+        thread.spawn_endless(catch_up::run(session.clone()));
+        let _ = first_probe.recv_timeout(2 * TIMEOUT);
         Ok(Self { session, thread })
     }
 
-    /// Asks Redis, and does as `on_error` says if that fails.
-    async fn decide_in_redis(
+    /// Runs `work` on Redis's thread, and gives its result.
+    fn ask<T: Send + 'static>(
         &self,
-        charges: &[Charge<'_>],
-        terms: Terms,
-        now: Timestamp,
-    ) -> Result<CheckResults, StoreError> {
-        let results = match self.session.config.topology {
-            Topology::Cluster => decide_key_by_key(&self.session, charges, terms, now).await,
-            _ => run(&self.session, Operation::Decide(terms), charges, now).await,
-        };
-        results.or_else(|error| match self.session.config.on_error {
-            OnError::Local => Ok(memory::decide(charges, terms, self.time(now))),
-            OnError::Allow => Ok(smallvec![CheckResult::PASS; charges.len()]),
-            OnError::Refuse => Err(error),
-        })
+        work: impl Future<Output = Result<T, StoreError>> + Send + 'static,
+    ) -> BackendFuture<'static, T> {
+        let task = self.thread.spawn(work);
+        Either::Right(Box::pin(async { task.await.unwrap_or(Err(StoreError::Unavailable)) }))
     }
 }
 
 impl Backend for Redis {
     fn time(&self, now: Timestamp) -> Timestamp {
-        self.session.redis_clock.at(now)
+        self.session.redis_time(now)
     }
 
-    fn decide<'a>(
-        &'a self,
-        charges: &'a [Charge<'a>],
+    fn has_own_clock(&self) -> bool {
+        true
+    }
+
+    fn decide(
+        &self,
+        charges: &[Charge<'_>],
         terms: Terms,
         now: Timestamp,
-    ) -> BackendFuture<'a, CheckResults> {
+        undo: &dyn Fn() -> Undo,
+    ) -> BackendFuture<'static, CheckResults> {
         if charges.is_empty() {
             return ready(CheckResults::new());
         }
-        match cached_refusal(charges, terms, self.time(now)) {
-            Some(results) => ready(results),
-            None => later(self.decide_in_redis(charges, terms, now)),
+        let is_refresh = match decision::from_cache(&self.session, charges, terms, now) {
+            Cached::Stopped(results) => return ready(results),
+            Cached::Stale => true,
+            Cached::Unknown => false,
+        };
+        if self.session.servers.load().are_all_down() {
+            let result = decision::on_error(&self.session, charges, terms, Counted::OnlyHere, now);
+            return Either::Left(std::future::ready(result));
         }
+
+        let session = self.session.clone();
+        let charges: Vec<_> = charges.iter().map(OwnedCharge::from).collect();
+        let undo = undo();
+        let (mut sender, receiver) = oneshot::channel();
+        self.thread.spawn(async move {
+            let charges: Vec<_> = charges.iter().map(OwnedCharge::as_charge).collect();
+            let request = Request { session: &session, charges: &charges, terms, now, is_refresh };
+            let Some(result) = request.decide(&mut sender).await else { return };
+            let is_charged = result.as_ref().is_ok_and(|decided| decided.is_charged);
+            let result = Some(result.map(|decided| decided.results));
+            let _ = sender.send(Delivery { result, undo: is_charged.then_some(undo) });
+        });
+        Either::Right(Box::pin(async {
+            receiver.await.ok().and_then(|mut delivery| delivery.result.take()).unwrap_or(Err(StoreError::Unavailable))
+        }))
     }
 
     fn adjust(
@@ -97,34 +144,43 @@ impl Backend for Redis {
     ) -> Option<JoinHandle<()>> {
         let session = self.session.clone();
         let handle = handle.clone();
-        let (operation, cost) = match adjustment {
-            Adjustment::Settle { cost } => (Operation::Settle, cost),
-            Adjustment::Refund { cost, charged } => (Operation::Refund { age: now - charged }, cost),
-        };
         Some(self.thread.spawn(async move {
-            let result = run(&session, operation, &[plain_charge(&handle, key, cost)], now).await;
-            // A cost must count somewhere. A refund that is lost errs on the strict side.
-            if result.is_err() && matches!(adjustment, Adjustment::Settle { .. }) {
-                handle.adjust(key, adjustment, session.redis_clock.at(now));
-            }
+            decision::adjust(&session, &handle, key, adjustment, now).await;
             drop(guard);
         }))
     }
 
     fn refresh<'a>(&'a self, handle: &'a TableHandle, key: Key, now: Timestamp) -> BackendFuture<'a, ()> {
-        later(async move {
-            run(&self.session, Operation::Read, &[plain_charge(handle, key, 0)], now).await?;
+        let session = self.session.clone();
+        let handle = handle.clone();
+        self.ask(async move {
+            call::run(&session, Operation::Read, &[call::plain_charge(&handle, key, 0)], now).await?;
             Ok(())
         })
     }
 
     fn remove<'a>(&'a self, table: &'a Table, key: Key) -> BackendFuture<'a, bool> {
-        table.remove(key);
-        later(self.session.delete(layout::key_name(&self.session.config.prefix, table, key)))
+        let was_here = table.remove(key);
+        let session = self.session.clone();
+        let name = layout::key_name(&session.config.prefix, table, key);
+        self.ask(async move {
+            let server = session.server_of(key)?;
+            let deleted: bool = session.in_background(&server, redis::cmd("DEL").arg(name)).await?;
+            Ok(deleted || was_here)
+        })
     }
 
     fn set_ban(&self, network: IpNet, span: Option<Span>, _: Timestamp) -> BackendFuture<'_, ()> {
-        later(self.session.set_ban(network, span))
+        let session = self.session.clone();
+        // A ban is lifted by setting one that ends at once.
+        self.ask(async move { bans::sync(&session, Some((network, span.unwrap_or_default()))).await })
+    }
+
+    fn finish(&self) {
+        let session = self.session.clone();
+        self.thread.wait_until_idle(FINISH_WITHIN);
+        self.thread.spawn(async move { catch_up::send_changes(&session).await });
+        self.thread.wait_until_idle(FINISH_WITHIN);
     }
 
     fn health(&self) -> Health {
@@ -136,103 +192,10 @@ impl Backend for Redis {
     }
 }
 
-fn later<'a, T>(future: impl Future<Output = Result<T, StoreError>> + Send + 'a) -> BackendFuture<'a, T> {
-    Either::Right(Box::pin(future))
-}
-
-/// A charge for an operation that decides nothing.
-fn plain_charge(handle: &TableHandle, key: Key, cost: u64) -> Charge<'_> {
-    Charge { handle, key, cost, mode: Mode::Prepaid, ban_for: None, dry_run: false, shared_key: false }
-}
-
-/// The results, if the request is stopped anyway, or what Redis said a moment ago is enough to stop it.
-///
-/// Other nodes can only have spent more since, so Redis would refuse it too.
-fn cached_refusal(charges: &[Charge<'_>], terms: Terms, redis_now: Timestamp) -> Option<CheckResults> {
-    let mut stopped = !terms.may_pass;
-    let mut results = CheckResults::new();
-    for charge in charges {
-        // Only Redis can start a ban, so the copy is checked as if the rule had none.
-        let without_ban = Charge { ban_for: None, ..*charge };
-        let (result, is_cached) = charge.handle.lock(charge.key, redis_now).read(|record| {
-            (record.check(&without_ban, redis_now), record.cached_until.is_some_and(|until| until > redis_now))
-        });
-        let starts_ban = result.status == CheckStatus::Exhausted && charge.ban_for.is_some();
-        if is_cached && result.status.is_refusal() && !starts_ban && !charge.dry_run {
-            stopped = true;
-        }
-        results.push(CheckResult::new(result.status, result.wait));
-    }
-    stopped.then_some(results)
-}
-
-/// Decides on a cluster, where a script reaches one shard, so each key has its own.
-///
-/// Keys that clients share come last: a flooder's own rule then refuses it before a shared budget
-/// is touched. If a later key stops the request, the earlier ones are refunded.
-async fn decide_key_by_key(
-    session: &Session,
-    charges: &[Charge<'_>],
-    mut terms: Terms,
-    now: Timestamp,
-) -> Result<CheckResults, StoreError> {
-    let mut order: Vec<usize> = (0..charges.len()).collect();
-    order.sort_by_key(|&index| (charges[index].shared_key, charges[index].key));
-    let mut results: CheckResults = smallvec![CheckResult::PASS; charges.len()];
-    let mut taken = Vec::new();
-    for indices in order.chunk_by(|&a, &b| charges[a].key == charges[b].key) {
-        let group: Vec<_> = indices.iter().map(|&index| charges[index]).collect();
-        let group_results = match run(session, Operation::Decide(terms), &group, now).await {
-            Ok(group_results) => group_results,
-            Err(error) => {
-                refund(session, &taken, now).await;
-                return Err(error);
-            }
-        };
-        terms.may_pass = terms.passes(&group, &group_results);
-        for (&index, result) in indices.iter().zip(group_results) {
-            results[index] = result;
-            if terms.may_pass && charges[index].is_taken(result.status) {
-                taken.push(charges[index]);
-            }
+impl Drop for Delivery {
+    fn drop(&mut self) {
+        if let (Some(Ok(results)), Some(undo)) = (self.result.take(), self.undo.take()) {
+            undo(&results);
         }
     }
-    if !terms.may_pass {
-        refund(session, &taken, now).await;
-    }
-    Ok(results)
-}
-
-/// Takes back charges that were made a moment ago, and are sorted by key.
-async fn refund(session: &Session, charges: &[Charge<'_>], now: Timestamp) {
-    for group in charges.chunk_by(|a, b| a.key == b.key) {
-        // A refund that is lost errs on the strict side.
-        let _ = run(session, Operation::Refund { age: Span::ZERO }, group, now).await;
-    }
-}
-
-/// Runs the script, and copies the state that it leaves into the tables.
-async fn run(
-    session: &Session,
-    operation: Operation,
-    charges: &[Charge<'_>],
-    now: Timestamp,
-) -> Result<CheckResults, StoreError> {
-    let reply = session.run_script(operation, charges).await?;
-    let (redis_now, states) = layout::read_reply(&reply, charges).ok_or(StoreError::Unavailable)?;
-    session.redis_clock.observe(redis_now, now);
-    let mut results = CheckResults::new();
-    for (charge, state) in charges.iter().zip(states) {
-        let mut result = state.result;
-        let refused = result.status.is_refusal();
-        charge.handle.update(charge.key, redis_now, |record| {
-            result.first_refusal = refused && !record.refused;
-            record.update_refused(result.status, &charge.handle.meter, redis_now);
-            record.usage = state.usage;
-            record.banned_until = state.banned_until;
-            record.cached_until = refused.then(|| redis_now + REFUSAL_CACHE_TTL);
-        });
-        results.push(result);
-    }
-    Ok(results)
 }

@@ -13,25 +13,27 @@ use std::{
 
 use crossbeam_utils::CachePadded;
 use foldhash::{HashMap, quality::RandomState};
-use hashbrown::HashTable;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 
-use super::record::{PackedRecord, Record};
+use super::{
+    record::{PackedRecord, Record},
+    shard::{Change, Presence, Shard},
+};
 use crate::{
-    algorithm::{Meter, Timestamp, WindowEntry},
-    request::Key,
+    algorithm::{Meter, Offset, SharedOffset, Span, Timestamp, WindowEntry},
+    request::{Key, digest},
 };
 
 /// Keys in a shard of a full table. Growing, sweeping or saving one takes about 0.1 ms.
 const SHARD_KEYS: usize = 4096;
-
-pub(super) type Shard = HashTable<(Key, PackedRecord)>;
 
 pub struct Table {
     /// The rule's name.
     pub name: String,
     /// What the keys and counts mean. State is reused only where this is the same.
     pub state_id: String,
+    /// The first four bytes of its SHA-256, as Redis keys have them.
+    pub(super) state_digest: u32,
     /// There is a power of two of them, from when the first key comes.
     shards: OnceLock<Box<[CachePadded<Mutex<Shard>>]>>,
     /// Anyone can work out a fingerprint. This is seeded, so that nobody can aim keys at one shard.
@@ -46,12 +48,12 @@ pub struct Table {
     pub(super) sweep_from: AtomicUsize,
     /// The next shard to evict from, locked by the thread that is evicting.
     pub(super) evict_from: Mutex<usize>,
-    /// Since the last save.
+    /// Whether shards note their changes. Nothing would take them from a store that keeps nothing.
+    pub(super) notes_changes: AtomicBool,
+    /// Some shard may have changes.
     pub(super) changed: AtomicBool,
-    /// How many of the shards have been saved for another process, which takes the state over.
-    pub(super) shards_handed_over: AtomicUsize,
-    /// The keys that have changed since then, each as the other process knows it.
-    pub(super) baselines: Mutex<HashMap<Key, Record>>,
+    /// How far the wall clock has been set. A shard catches up with it when it is next locked.
+    step: SharedOffset,
 }
 
 /// A meter, and the tier that has it or had it. The rule's own numbers have an empty name.
@@ -64,9 +66,11 @@ pub(super) struct TierMeter {
 
 impl Table {
     pub fn new(name: &str, state_id: &str, max_keys: usize) -> Self {
+        let [a, b, c, d, ..] = digest(state_id.as_bytes());
         Self {
             name: name.into(),
             state_id: state_id.into(),
+            state_digest: u32::from_be_bytes([a, b, c, d]),
             shards: OnceLock::new(),
             hasher: RandomState::default(),
             meters: RwLock::default(),
@@ -76,14 +80,16 @@ impl Table {
             evictions: 0.into(),
             sweep_from: 0.into(),
             evict_from: Mutex::new(0),
+            notes_changes: false.into(),
             changed: false.into(),
-            shards_handed_over: 0.into(),
-            baselines: Mutex::default(),
+            step: SharedOffset::zero(),
         }
     }
 
     /// The most memory that `max_keys` keys take on this meter. `bans` is whether they can be banned.
-    pub fn bytes_for(max_keys: usize, meter: &Meter, bans: bool) -> usize {
+    ///
+    /// On Redis any key may have a cached refusal, and in an outage a change that waits to be sent.
+    pub fn bytes_for(max_keys: usize, meter: &Meter, bans: bool, on_redis: bool) -> usize {
         let shards = shards_for(max_keys);
         // hashbrown: a power of two of buckets, at most 7/8 full, each with a control byte.
         let buckets = (max_keys.div_ceil(shards) * 8).div_ceil(7).next_power_of_two() * shards;
@@ -92,11 +98,12 @@ impl Table {
             Meter::Window(window) => {
                 record + (window.max_entries() as usize).next_power_of_two().max(4) * size_of::<WindowEntry>()
             }
-            Meter::Bucket(_) if bans => record,
+            Meter::Bucket(_) if bans || on_redis => record,
             Meter::Bucket(_) => 0,
         };
+        let change = if on_redis { size_of::<(Key, Change)>() + 1 } else { 0 };
         // The allocator's size classes and spare blocks add about an eighth.
-        (buckets * (size_of::<(Key, PackedRecord)>() + 1) + max_keys * boxed) * 9 / 8
+        (buckets * (size_of::<(Key, PackedRecord)>() + 1 + change) + max_keys * boxed) * 9 / 8
     }
 
     /// Sets the bound, and retires every meter until [`super::TableHandle::new`] names it again.
@@ -133,70 +140,119 @@ impl Table {
         self.shards.get().map_or(&[], |shards| shards)
     }
 
-    fn allocate_shards(&self) -> &[CachePadded<Mutex<Shard>>] {
-        self.shards_or_enough_for(|| self.max_keys.load(Relaxed))
-    }
-
-    /// The shards, which are made for `keys` if there are none yet.
-    pub(super) fn shards_or_enough_for(&self, keys: impl FnOnce() -> usize) -> &[CachePadded<Mutex<Shard>>] {
-        self.shards.get_or_init(|| (0..shards_for(keys())).map(|_| CachePadded::default()).collect())
-    }
-
-    fn shard_index(&self, hash: u64) -> usize {
+    /// The shard for a key's hash.
+    pub(super) fn shard_of(&self, hash: u64) -> &Mutex<Shard> {
+        let allocate = || (0..shards_for(self.max_keys.load(Relaxed))).map(|_| CachePadded::default()).collect();
+        let shards = self.shards.get_or_init(allocate);
         // Within a shard, hashbrown uses the lowest bits and the top seven. These are neither.
-        (hash >> 32) as usize & (self.allocate_shards().len() - 1)
+        &shards[(hash >> 32) as usize & (shards.len() - 1)]
     }
 
-    pub(super) fn lock_shard(&self, hash: u64) -> MutexGuard<'_, Shard> {
-        self.allocate_shards()[self.shard_index(hash)].lock()
+    /// Locks one of its shards, and restates that if the wall clock has been set.
+    pub(super) fn lock<'a>(&self, shard: &'a Mutex<Shard>, now: Timestamp) -> MutexGuard<'a, Shard> {
+        let mut shard = shard.lock();
+        if shard.step != self.step.get() {
+            self.restate(&mut shard, now);
+        }
+        shard
     }
 
-    /// Whether the shard, which must be locked, has been saved for another process.
-    pub(super) fn is_handed_over(&self, hash: u64) -> bool {
-        let count = self.shards_handed_over.load(Relaxed);
-        count > 0 && self.shard_index(hash) < count
+    /// Records keep the wall clock's time, which fixed windows are aligned to and the state file is
+    /// written in. So when that clock is set they move with it, and every key has just what it had.
+    #[cold]
+    fn restate(&self, shard: &mut Shard, now: Timestamp) {
+        let from = shard.time(now);
+        shard.step = self.step.get();
+        shard.latest = None;
+        let to = shard.time(now);
+        let meters = self.meters.read();
+        for (_, packed) in &mut shard.records {
+            packed.write(|record| record.shift(&meters[record.meter as usize].meter, from, to));
+        }
     }
 
-    /// Forgets a key. True if it was known.
+    /// Follows the wall clock, which is now `step` from this node's.
+    pub(super) fn set_step(&self, step: Offset, now: Timestamp) {
+        if step != self.step.get() {
+            self.step.set(step);
+            for shard in self.shards() {
+                drop(self.lock(shard, now));
+            }
+        }
+    }
+
+    /// Notes that a key in this shard has changed. `presence` counts only if it had not before.
+    pub(super) fn note_change<'a>(&self, shard: &'a mut Shard, key: Key, presence: Presence) -> Option<&'a mut Change> {
+        if !self.notes_changes.load(Relaxed) {
+            return None;
+        }
+        // The flag is read first, so that busy threads share its cache line.
+        if !self.changed.load(Relaxed) {
+            self.changed.store(true, Relaxed);
+        }
+        let entry = shard.changes.entry(self.hash(key), |(known, _)| *known == key, |(known, _)| self.hash(*known));
+        Some(&mut entry.or_insert((key, Change { added: 0, presence })).into_mut().1)
+    }
+
+    /// Forgets a key, and any change to it. True if it was known.
     pub(super) fn remove(&self, key: Key) -> bool {
         let hash = self.hash(key);
-        let mut shard = self.lock_shard(hash);
-        let Ok(entry) = shard.find_entry(hash, |(known, _)| *known == key) else { return false };
+        let mut shard = self.shard_of(hash).lock();
+        shard.take_change(hash, key);
+        let Ok(entry) = shard.records.find_entry(hash, |(known, _)| *known == key) else { return false };
         entry.remove();
         self.len.fetch_sub(1, Relaxed);
-        self.mark_changed();
         true
     }
 
-    /// Moves every record whose tier has new numbers onto them, so that they apply from `now`.
-    pub(super) fn migrate_records(&self, now: Timestamp) {
+    /// As [`Self::remove`], but it is a change to be saved.
+    pub(super) fn reset(&self, key: Key) -> bool {
+        let was_known = self.remove(key);
+        if was_known {
+            self.note_change(&mut self.shard_of(self.hash(key)).lock(), key, Presence::Known);
+        }
+        was_known
+    }
+
+    /// Up to `most` of the keys that are banned, and how much longer each is.
+    pub(super) fn banned_keys(&self, most: usize, now: Timestamp) -> Vec<(Key, Span)> {
+        let mut banned = Vec::new();
+        for shard in self.shards() {
+            let shard = self.lock(shard, now);
+            let time = shard.time(now);
+            let bans =
+                shard.records.iter().filter_map(|(key, packed)| Some((*key, packed.read(|record| record.ban(time))?)));
+            banned.extend(bans.take(most - banned.len()));
+        }
+        banned
+    }
+
+    /// Moves every record whose tier has new numbers onto them, so that they apply from `now`. True if there was any.
+    pub(super) fn migrate_records(&self, now: Timestamp) -> bool {
         let meters = self.meters.read().clone();
         let current: HashMap<&str, usize> =
             meters.iter().enumerate().filter(|(_, new)| new.current).map(|(index, new)| (&*new.tier, index)).collect();
         let successor = |old: &TierMeter| if old.current { None } else { current.get(&*old.tier).copied() };
         let successors: Vec<_> = meters.iter().map(successor).collect();
         if successors.iter().all(Option::is_none) {
-            return;
+            return false;
         }
+        let mut has_moved_any = false;
         for shard in self.shards() {
-            for (_, packed) in shard.lock().iter_mut() {
+            let mut shard = self.lock(shard, now);
+            let time = shard.time(now);
+            for (_, packed) in &mut shard.records {
                 packed.write(|record| {
                     let old = record.meter as usize;
                     if let Some(&Some(new)) = successors.get(old) {
-                        meters[new].meter.carry(&meters[old].meter, &mut record.usage, now);
+                        meters[new].meter.carry(&meters[old].meter, &mut record.usage, time);
                         record.meter = new as u32;
+                        has_moved_any = true;
                     }
                 });
             }
         }
-        self.mark_changed();
-    }
-
-    /// The flag is read first, so that busy threads share its cache line.
-    pub(super) fn mark_changed(&self) {
-        if !self.changed.load(Relaxed) {
-            self.changed.store(true, Relaxed);
-        }
+        has_moved_any
     }
 }
 

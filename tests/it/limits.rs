@@ -137,7 +137,7 @@ fn tiers_costs_and_quota_headers() {
         [(200, 100, 99); 4]
     );
     let spent = ["/", "/big", "/?cost=0", "/?cost=2", "/big"].map(|path| quota(1, "other", path));
-    assert_eq!(spent, [(200, 10, 9), (200, 10, 5), (200, 10, 5), (200, 10, 3), (429, 10, 3)]);
+    assert_eq!(spent, [(200, 10, 9), (200, 10, 5), (200, 10, 5), (200, 10, 3), (429, 10, 0)]);
     assert_eq!(proxy.passes(150, "GET /\nAuthorization: Bearer boss"), 150);
 }
 

@@ -70,7 +70,7 @@ fn a_damaged_file_is_set_aside_and_serving_goes_on() {
 #[test]
 fn a_newer_file_is_left_untouched() {
     let folder = folder_with(&format!("upstream = 'app:80'; store.file = 'state'; {NO_LIMIT}"));
-    let mut newer = b"PENSTOCK\x02\0\0\0whatever comes".to_vec();
+    let mut newer = b"PENSTOCK\x03\0\0\0whatever comes".to_vec();
     newer.extend(crc32fast::hash(&newer).to_le_bytes());
     fs::write(folder.path().join("state"), &newer).unwrap();
     fails_to_start(folder.path(), "a newer Penstock wrote it");

@@ -152,7 +152,7 @@ function showRule(rule) {
 
 /** @type {(status: Status) => void} */
 function showStatus(status) {
-  const store = status.store === 'redis-down' ? 'Redis is down' : `counts in ${status.store}`;
+  const store = status.store === 'redis-down' ? 'Redis is down' : `counts in ${status.store === 'file' ? 'a file' : status.store}`;
   byId('summary').textContent = `${status.version} · ${status.connections} connections · ${status.held} held · ${store}`;
   if (!status.last_reload_successful) byId('summary').append(' · the last reload was rejected');
   charts.forEach((chart, name) => {

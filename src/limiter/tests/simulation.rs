@@ -250,7 +250,8 @@ impl<'a> World<'a> {
         attempt: Attempt,
     ) -> Option<Span> {
         let deadline = if let Attempt::Retry(waiter) = &attempt { Some(waiter.deadline) } else { None };
-        let claims = request.claims(&limiter).unwrap();
+        let mut claims = request.claims(&limiter).unwrap();
+        claims.retain(|claim| earlier.is_none() || claim.rule.config.counts_requests_in_flight());
         let before = snapshot(&claims, now);
         let stage = if earlier.is_some() { Stage::AfterHold } else { Stage::Arrival };
         let (verdict, claims) = request.decide(&limiter, stage, now, attempt);

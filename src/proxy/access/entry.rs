@@ -126,6 +126,7 @@ fn logged_claim(claim: &RuleDecision<'_>) -> LoggedClaim {
 
 impl Drop for OpenEntry {
     fn drop(&mut self) {
-        self.line.write_to(&self.log, self.clock.now());
+        let ended = self.clock.now();
+        self.line.write_to(&self.log, ended, self.clock.step());
     }
 }

@@ -11,7 +11,7 @@ use http::{HeaderValue, Method, Uri, Version};
 
 use super::log::AccessLog;
 use crate::{
-    algorithm::{MILLISECOND, SECOND, Span, Timestamp},
+    algorithm::{MILLISECOND, Offset, SECOND, Span, Timestamp},
     limiter::Outcome,
     log::{JsonLine, LoggedClaim},
 };
@@ -49,11 +49,15 @@ pub struct Forwarding {
 }
 
 impl AccessLine {
-    pub fn write_to(&self, log: &AccessLog, ended: Timestamp) {
+    /// `step` is how far the wall clock, which the line shows, is from the one that its times are on.
+    pub fn write_to(&self, log: &AccessLog, ended: Timestamp, step: Offset) {
         let mut line = Vec::with_capacity(512);
         // Writing to a vector cannot fail.
-        let _ =
-            if log.is_json { self.write_json(&mut line, log, ended) } else { self.write_text(&mut line, log, ended) };
+        let _ = if log.is_json {
+            self.write_json(&mut line, log, ended, step)
+        } else {
+            self.write_text(&mut line, log, ended, step)
+        };
         line.push(b'\n');
         log.write(&line);
     }
@@ -75,9 +79,9 @@ impl AccessLine {
         self.forwarding.map(|forwarding| forwarding.replied - forwarding.sent)
     }
 
-    fn write_text(&self, line: &mut Vec<u8>, log: &AccessLog, ended: Timestamp) -> io::Result<()> {
+    fn write_text(&self, line: &mut Vec<u8>, log: &AccessLog, ended: Timestamp, step: Offset) -> io::Result<()> {
         write!(line, "{}", self.client)?;
-        write_time(line, self.arrived);
+        write_time(line, self.arrived + step);
         line.extend_from_slice(self.method.as_str().as_bytes());
         line.push(b' ');
         write_escaped(line, &self.target(log))?;
@@ -100,9 +104,9 @@ impl AccessLine {
         Ok(())
     }
 
-    fn write_json(&self, line: &mut Vec<u8>, log: &AccessLog, ended: Timestamp) -> io::Result<()> {
+    fn write_json(&self, line: &mut Vec<u8>, log: &AccessLog, ended: Timestamp, step: Offset) -> io::Result<()> {
         let json = serde_json::to_string(&JsonLine {
-            time: format!("{:.6}", civil(self.decided)),
+            time: format!("{:.6}", civil(self.decided + step)),
             client: self.client,
             method: self.method.as_str().into(),
             method_override: text(&self.method_override),

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 
 use super::machine::Machine;
 use crate::{
-    config::{Config, DEFAULT_MAX_KEYS, Location, Rule},
+    config::{Config, DEFAULT_MAX_KEYS, Rule},
     store::Table,
 };
 
@@ -80,9 +80,10 @@ impl MemoryPlan {
     pub fn bytes_for(rule: &Rule, max_keys: usize, config: &Config) -> usize {
         let Some(budget) = rule.budget() else { return 0 };
         let keys = if rule.key.is_global() { 1 } else { max_keys };
-        let is_boxed = budget.ban_for.is_some() || matches!(config.policy.store.location, Location::Redis(_));
+        let bans = budget.ban_for.is_some();
+        let on_redis = config.policy.store.location.is_redis();
         let allowances = budget.tiers.iter().filter_map(|tier| tier.allowance).chain([budget.allowance]);
-        allowances.map(|allowance| Table::bytes_for(keys, &allowance.meter, is_boxed)).max().unwrap_or(0)
+        allowances.map(|allowance| Table::bytes_for(keys, &allowance.meter, bans, on_redis)).max().unwrap_or(0)
     }
 
     fn total(&self) -> usize {

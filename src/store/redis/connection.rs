@@ -1,57 +1,115 @@
-//! Connecting to a single Redis, to the primary that sentinels name, or to a cluster.
+//! A connection to one server or sentinel.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, pin::pin, time::Duration};
 
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, RedisResult, aio::MultiplexedConnection,
-    cluster::ClusterClient, cluster_async::ClusterConnection,
+    AsyncConnectionConfig, Cmd, ErrorKind, FromRedisValue, RedisConnectionInfo, RedisError, RedisResult,
+    aio::MultiplexedConnection,
 };
+use rustls::pki_types::ServerName;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    task::JoinHandle,
+    time::timeout,
+};
+use tokio_rustls::TlsConnector;
 
-use crate::config::{RedisConfig, Topology};
+use crate::config::{Login, RedisConfig};
 
 /// The least time allowed for connecting and probing, which no request waits for.
 pub const TIMEOUT: Duration = Duration::from_secs(1);
 
-#[derive(Clone)]
-pub enum RedisConnection {
-    Single { connection: MultiplexedConnection, address: Arc<str> },
-    Cluster(ClusterConnection),
+/// The most scripts that one server is given at once. It runs that many in a few milliseconds.
+pub const MAX_IN_FLIGHT: usize = 256;
+
+/// Commands are pipelined on it. Dropping it closes it.
+pub struct Connection {
+    commands: MultiplexedConnection,
+    driver: JoinHandle<()>,
 }
 
-impl RedisConnection {
-    pub async fn open(config: &RedisConfig) -> RedisResult<Self> {
-        let address = match &config.topology {
-            Topology::Single => config.nodes.concat(),
-            Topology::Sentinel { primary } => find_primary(config, primary).await?,
-            Topology::Cluster => {
-                let urls = config.nodes.iter().map(|node| config.url(node));
-                // No retries: a script whose reply was lost may have run.
-                let client = ClusterClient::builder(urls)
-                    .retries(0)
-                    .connection_timeout(TIMEOUT)
-                    .response_timeout(background_timeout(config));
-                return Ok(Self::Cluster(client.build()?.get_async_connection().await?));
+impl Connection {
+    pub async fn to_server(config: &RedisConfig, address: &str) -> RedisResult<Self> {
+        Self::open(config, address, config.logins.iter(), config.database).await
+    }
+
+    /// A sentinel may have no password, or the servers' own.
+    pub async fn to_sentinel(config: &RedisConfig, address: &str) -> RedisResult<Self> {
+        Self::open(config, address, [&None].into_iter().chain(&config.logins), 0).await
+    }
+
+    /// Tries each login until one is accepted, and gives the first refusal if none is.
+    async fn open(
+        config: &RedisConfig,
+        address: &str,
+        logins: impl Iterator<Item = &Option<Login>>,
+        database: u32,
+    ) -> RedisResult<Self> {
+        let mut refusal = None;
+        for login in logins {
+            let mut info = RedisConnectionInfo::default().set_db(database.into()).set_skip_set_lib_name();
+            if let Some(login) = login {
+                info = info.set_password(&login.password);
+                if let Some(user) = &login.user {
+                    info = info.set_username(user);
+                }
             }
+            match Self::log_in(config, address, &info).await {
+                Err(error) if is_login_refused(&error) => drop(refusal.get_or_insert(error)),
+                other => return other,
+            }
+        }
+        Err(refusal.unwrap_or_else(|| (ErrorKind::InvalidClientConfig, "there is no login").into()))
+    }
+
+    async fn log_in(config: &RedisConfig, address: &str, info: &RedisConnectionInfo) -> RedisResult<Self> {
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        let connection = match &config.tls {
+            Some(tls) => {
+                let host = host_of(address).trim_matches(['[', ']']);
+                let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+                Self::over(TlsConnector::from(tls.client.clone()).connect(name, stream).await?, info).await?
+            }
+            None => Self::over(stream, info).await?,
         };
-        Ok(Self::Single { connection: connect(&config.url(&address)).await?, address: address.into() })
+        connection.query::<()>(&redis::cmd("PING")).await?;
+        Ok(connection)
+    }
+
+    async fn over(
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        info: &RedisConnectionInfo,
+    ) -> RedisResult<Self> {
+        // With room for all, no command waits to be queued, and so none is overtaken.
+        let settings =
+            AsyncConnectionConfig::new().set_response_timeout(None).set_pipeline_buffer_size(2 * MAX_IN_FLIGHT);
+        let (commands, driver) = MultiplexedConnection::new_with_config(info, stream, settings).await?;
+        Ok(Self { commands, driver: tokio::spawn(driver) })
     }
 
     pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
-        match self.clone() {
-            Self::Single { mut connection, .. } => command.query_async(&mut connection).await,
-            Self::Cluster(mut connection) => command.query_async(&mut connection).await,
-        }
+        command.query_async(&mut self.commands.clone()).await
     }
 
-    /// Whether the sentinels now name another primary. The old one takes writes for some seconds more.
-    pub async fn is_replaced(&self, config: &RedisConfig) -> bool {
-        match (self, &config.topology) {
-            (Self::Single { address, .. }, Topology::Sentinel { primary }) => {
-                find_primary(config, primary).await.is_ok_and(|current| current != **address)
-            }
-            _ => false,
-        }
+    pub fn is_closed(&self) -> bool {
+        self.driver.is_finished()
     }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.driver.abort();
+    }
+}
+
+pub fn host_of(address: &str) -> &str {
+    address.rsplit_once(':').map_or(address, |(host, _)| host)
+}
+
+pub fn is_login_refused(error: &RedisError) -> bool {
+    error.kind() == ErrorKind::AuthenticationFailed || error.code() == Some("NOAUTH")
 }
 
 /// The time allowed for a command that no client's request waits for.
@@ -59,34 +117,14 @@ pub fn background_timeout(config: &RedisConfig) -> Duration {
     TIMEOUT.max(config.timeout.into())
 }
 
+/// The limit is counted in parts, so that a pause of this process, however long, uses up only one.
 pub async fn with_timeout<T>(limit: Duration, work: impl Future<Output = RedisResult<T>>) -> RedisResult<T> {
-    match tokio::time::timeout(limit, work).await {
-        Ok(result) => result,
-        Err(_) => Err(io::Error::from(io::ErrorKind::TimedOut).into()),
-    }
-}
-
-async fn connect(url: &str) -> RedisResult<MultiplexedConnection> {
-    let settings = AsyncConnectionConfig::new().set_connection_timeout(Some(TIMEOUT)).set_response_timeout(None);
-    Client::open(url)?.get_multiplexed_async_connection_with_config(&settings).await
-}
-
-/// The primary's address, from the first sentinel that gives it.
-async fn find_primary(config: &RedisConfig, name: &str) -> RedisResult<String> {
-    let mut failure = (ErrorKind::InvalidClientConfig, "there is no sentinel").into();
-    for url in config.nodes.iter().flat_map(|node| config.sentinel_urls(node)) {
-        match with_timeout(TIMEOUT / 2, ask_sentinel(&url, name)).await {
-            Ok(address) => return Ok(address),
-            Err(error) => failure = error,
+    const PARTS: u32 = 8;
+    let mut work = pin!(work);
+    for _ in 0..PARTS {
+        if let Ok(result) = timeout(limit / PARTS, &mut work).await {
+            return result;
         }
     }
-    Err(failure)
-}
-
-async fn ask_sentinel(url: &str, name: &str) -> RedisResult<String> {
-    let mut connection = connect(url).await?;
-    let primary: Option<(String, u16)> =
-        redis::cmd("SENTINEL").arg("get-master-addr-by-name").arg(name).query_async(&mut connection).await?;
-    let (host, port) = primary.ok_or((ErrorKind::InvalidClientConfig, "the sentinel knows no primary of that name"))?;
-    Ok(if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
+    Err(io::Error::from(io::ErrorKind::TimedOut).into())
 }

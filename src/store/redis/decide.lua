@@ -1,11 +1,12 @@
 -- Checks one request's charges at one instant, and applies all or none.
--- It is the twin of record.rs and the meters, and layout.rs writes its argument.
+-- It is the twin of record.rs and the meters, and layout.rs writes its arguments: the
+-- numbers, and then two for each key, which are empty or absent unless the node has a change to it.
 --
 -- A stored value is a row of big-endian doubles: banned_until, time, mark, unit, step, gain, and
 -- for a window its (last time, cost) pairs. A bucket's mark is its level at that time, which keeps
 -- every number exact in a double. The numbers are stored too, so that a change of them is seen.
 
-local DECIDE, SETTLE, REFUND = 0, 1, 2
+local DECIDE, SETTLE, REFUND, READ = 0, 1, 2, 4
 local TAKE, FIT, PREPAID = 0, 1, 2
 local PASS, HELD, BLOCKED, EXHAUSTED, BANNED = 0, 1, 2, 3, 4
 local MAX_ENTRIES, SLICES, MAX_LEVEL = 64, 60, 2 ^ 52
@@ -37,13 +38,13 @@ local now = clock[1] * 1000000 + clock[2]
 ---@param stored string
 local function restore(c, stored)
   local banned_until, time, mark, unit, step, gain, pairs_from = struct.unpack('>dddddd', stored)
-  local log, spent = {}, 0
+  local log, total = {}, 0
   for at = pairs_from, #stored, 16 do
     local last, cost = struct.unpack('>dd', stored, at)
     if last + step > now and (c.unit > 0 or last + c.step > now) then
       log[#log + 1] = last
       log[#log + 1] = cost
-      spent = spent + cost
+      total = total + cost
     end
   end
   if unit > 0 then mark = max(0, mark - max(0, floor(now / step) - floor(time / step)) * gain) end
@@ -51,12 +52,64 @@ local function restore(c, stored)
   if unit == c.unit then
     c.mark, c.log = mark, log
   elseif unit == 0 then
-    c.mark = min(MAX_LEVEL, spent * c.unit)
+    c.mark = min(MAX_LEVEL, total * c.unit)
   elseif c.unit > 0 then
     c.mark = min(MAX_LEVEL, floor(mark / unit) * c.unit + ceil(mark % unit * c.unit / unit))
   elseif mark > 0 then
     c.mark, c.log = now, { now, ceil(mark / unit) }
   end
+end
+
+---@param c Charge
+---@return number
+local function spent(c)
+  local sum = c.unit > 0 and c.mark or 0
+  for at = 2, #c.log, 2 do sum = sum + c.log[at] end
+  return sum
+end
+
+-- Two logs as one, in order. Where there are too many entries, the two that are closest in time become one.
+---@param one number[]
+---@param other number[]
+---@return number[]
+local function join(one, other)
+  local log, i, j = {}, 1, 1
+  while i < #one or j < #other do
+    local length = #log
+    if j > #other or (i < #one and one[i] <= other[j]) then
+      log[length + 1], log[length + 2], i = one[i], one[i + 1], i + 2
+    else
+      log[length + 1], log[length + 2], j = other[j], other[j + 1], j + 2
+    end
+  end
+  while #log > 2 * MAX_ENTRIES do
+    local best = 1
+    for at = 3, #log - 3, 2 do
+      if log[at + 2] - log[at] < log[best + 2] - log[best] then best = at end
+    end
+    log[best + 3] = log[best + 3] + log[best + 1]
+    table.remove(log, best)
+    table.remove(log, best)
+  end
+  return log
+end
+
+-- Takes in a node's copy. Its older part may be known here already, so it counts only where it is more.
+---@param c Charge
+---@param older_value string
+---@param newer_value string
+local function merge(c, older_value, newer_value)
+  local older = { unit = c.unit, step = c.step, gain = c.gain }
+  local newer = { unit = c.unit, step = c.step, gain = c.gain }
+  restore(older, older_value)
+  restore(newer, newer_value)
+  if spent(older) > spent(c) then c.mark, c.log = older.mark, older.log end
+  if c.unit > 0 then
+    c.mark = max(c.mark, min(c.mark + newer.mark, c.ceiling))
+  else
+    c.mark, c.log = max(c.mark, newer.mark), join(c.log, newer.log)
+  end
+  c.banned_until, c.changed = max(c.banned_until, older.banned_until), true
 end
 
 ---@param c Charge
@@ -151,6 +204,8 @@ for index, key in ipairs(KEYS) do
     struct.unpack('>dddddddddd', ARGV[1], position)
   local stored = redis.call('GET', key)
   if stored then restore(c, stored) end
+  local older = ARGV[2 * index]
+  if older and older ~= '' then merge(c, older, ARGV[2 * index + 1]) end
   local status, wait = check(c)
   passes = passes and (c.dry_run == 1 or status == PASS or (status == HELD and may_hold == 1))
   charges[index], statuses[index], waits[index] = c, status, wait
@@ -171,7 +226,7 @@ for index, c in ipairs(charges) do
     refund(c)
   end
   -- Only a request may restate a key in new numbers: a reader may not know the key's tier.
-  if c.changed and operation <= REFUND then save(c, KEYS[index]) end
+  if c.changed and operation ~= READ then save(c, KEYS[index]) end
   reply = reply .. struct.pack('>ddddd', status, wait, c.banned_until, c.mark, #c.log / 2) .. pack(c.log)
 end
 return reply

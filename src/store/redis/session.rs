@@ -1,228 +1,260 @@
-//! The one connection to Redis that all threads use, through outages and reconnections.
+//! What this node knows of Redis: its servers, its clock, and how commands have gone.
 
 use std::{
-    io,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-        mpsc,
     },
-    thread,
     time::Duration,
 };
 
-use arc_swap::ArcSwapOption;
-use ipnet::IpNet;
-use redis::{Cmd, ErrorKind, RedisError, RedisResult, Script, ServerErrorKind};
-use tokio::{runtime, sync::oneshot, task::JoinHandle, time::sleep};
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use redis::{Cmd, FromRedisValue, RedisError, RedisResult, Script};
+use tokio::sync::Notify;
 
 use super::{
-    clock::RedisClock,
-    connection::{RedisConnection, TIMEOUT, background_timeout, with_timeout},
-    layout::{self, Operation},
+    bans::BanCopy,
+    connection::{Connection, background_timeout, is_login_refused, with_timeout},
+    layout,
+    new_keys::NewKeys,
+    server::{Server, Servers},
 };
 use crate::{
-    algorithm::{Span, Timestamp},
-    config::RedisConfig,
-    store::{Charge, Clock, Health, StoreError, bans::Bans},
+    algorithm::{MINUTE, SharedOffset, Span, Timestamp},
+    config::{RedisConfig, Topology},
+    request::Key,
+    store::{Clock, Health, StoreError, Tables, bans::Bans},
 };
 
-/// Failures in a row that make an outage. One slow reply should not unshare every limit.
-const MAX_FAILURES: u64 = 3;
+/// Timeouts in a row that make an outage. One slow reply should not unshare every limit.
+const MAX_TIMEOUTS: u32 = 3;
 
-/// How often bans are fetched, which is also the probe.
-const PROBE_EVERY: Duration = Duration::from_millis(500);
+/// For how long the store counts as down after Redis has refused a command.
+const DOWN_AFTER_ERROR: Span = Span::from_secs(10);
+
+/// Refusals that the probe gets too, so that they become an outage.
+const SHARED_BY_THE_PROBE: [&str; 8] =
+    ["OOM", "READONLY", "LOADING", "CLUSTERDOWN", "MASTERDOWN", "MISCONF", "NOREPLICAS", "BUSY"];
 
 pub struct Session {
     pub config: RedisConfig,
-    pub redis_clock: RedisClock,
-    /// `None` during an outage, so that no request waits for Redis.
-    pub connection: ArcSwapOption<RedisConnection>,
-    script: &'static str,
-    script_hash: String,
-    clock: Clock,
-    bans: Arc<Bans>,
-    failures_in_a_row: AtomicU64,
+    pub clock: Clock,
+    /// How far Redis's clock is from ours.
+    pub clock_offset: SharedOffset,
+    pub servers: ArcSwap<Servers>,
+    pub script: &'static str,
+    pub script_hash: String,
+    pub tables: Tables,
+    pub bans: Arc<Bans>,
+    pub ban_copy: tokio::sync::Mutex<BanCopy>,
+    pub new_keys: NewKeys,
+    /// The tables may have changes that Redis could take now.
+    pub has_changes: Notify,
+    /// From the start of any server's outage until all are back, and have this node's changes.
+    pub is_in_outage: AtomicBool,
+    /// A script may have the Redis keys of only one fingerprint.
+    pub is_sharded: AtomicBool,
+    /// A server has said that a slot is another's.
+    pub was_redirected: AtomicBool,
     errors: AtomicU64,
-    /// The start of an outage has been logged, and its end has not.
-    outage_is_logged: AtomicBool,
+    refusals: Mutex<Refusals>,
 }
 
-/// The thread that drives the connection. It ends when this is dropped.
-pub struct SessionThread {
-    runtime: runtime::Handle,
-    _stop: oneshot::Sender<()>,
+/// When Redis last refused a command, and when that was last logged.
+#[derive(Default)]
+struct Refusals {
+    last: Option<Timestamp>,
+    logged: Option<Timestamp>,
 }
 
-impl SessionThread {
-    pub fn start() -> io::Result<Self> {
-        let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-        let handle = runtime.handle().clone();
-        let (stop, stopped) = oneshot::channel();
-        thread::Builder::new().name("redis".into()).spawn(move || runtime.block_on(stopped))?;
-        Ok(Self { runtime: handle, _stop: stop })
-    }
+/// Why a command gave no result.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Failure {
+    NotRun,
+    /// It did not run, because its keys are on different shards.
+    CrossSlot,
+    /// It may have run.
+    NoReply,
+}
 
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
-        self.runtime.spawn(task)
+impl From<Failure> for StoreError {
+    fn from(_: Failure) -> Self {
+        Self::Unavailable
     }
 }
 
 impl Session {
-    /// A session that is not yet connected. `script` is what [`Self::run_script`] runs.
-    pub fn new(config: RedisConfig, script: &'static str, clock: Clock, bans: Arc<Bans>) -> Self {
+    /// A session that is not yet connected. `script` is what decides requests.
+    pub fn new(config: RedisConfig, script: &'static str, clock: Clock, tables: Tables, bans: Arc<Bans>) -> Self {
         Self {
+            is_sharded: (config.topology == Topology::Cluster).into(),
             config,
-            redis_clock: RedisClock::default(),
-            connection: ArcSwapOption::empty(),
+            clock,
+            clock_offset: SharedOffset::zero(),
+            servers: ArcSwap::default(),
             script,
             script_hash: Script::new(script).get_hash().into(),
-            clock,
+            tables,
             bans,
-            failures_in_a_row: 0.into(),
+            ban_copy: tokio::sync::Mutex::default(),
+            new_keys: NewKeys::default(),
+            has_changes: Notify::new(),
+            is_in_outage: false.into(),
+            was_redirected: false.into(),
             errors: 0.into(),
-            outage_is_logged: false.into(),
+            refusals: Mutex::default(),
         }
     }
 
-    /// Probes for as long as `thread` lives, and waits briefly for the first probe.
-    pub fn keep_connected(self: &Arc<Self>, thread: &SessionThread) {
-        let session = self.clone();
-        let (probed, first_probe) = mpsc::sync_channel(1);
-        thread.spawn(async move {
-            loop {
-                session.probe().await;
-                let _ = probed.try_send(());
-                sleep(PROBE_EVERY).await;
-            }
-        });
-        let _ = first_probe.recv_timeout(2 * TIMEOUT);
+    /// What Redis's clock reads when ours reads `now`.
+    pub fn redis_time(&self, now: Timestamp) -> Timestamp {
+        now + self.clock_offset.get()
     }
 
     pub fn health(&self) -> Health {
-        Health { up: self.connection.load().is_some(), errors: self.errors.load(Relaxed) }
+        let is_refusing = self.refusals.lock().last.is_some_and(|last| self.clock.now() < last + DOWN_AFTER_ERROR);
+        let up = self.servers.load().are_all_up() && !self.is_in_outage.load(Relaxed) && !is_refusing;
+        Health { up, errors: self.errors.load(Relaxed) }
     }
 
-    /// The script is sent again only if Redis says that it did not run.
-    pub async fn run_script(&self, operation: Operation, charges: &[Charge<'_>]) -> Result<Vec<u8>, StoreError> {
-        let connection = self.current_connection()?;
-        let run = async {
-            match connection.query(&self.script_command("EVALSHA", &self.script_hash, operation, charges)).await {
-                Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
-                    connection.query(&self.script_command("EVAL", self.script, operation, charges)).await
-                }
-                other => other,
-            }
+    /// The server that has a key, unless it is down.
+    pub fn server_of(&self, key: Key) -> Result<Arc<Server>, Failure> {
+        let servers = self.servers.load();
+        // With one server, the slot need not be worked out.
+        let server = match &servers.ranges[..] {
+            [(_, only)] => Some(only),
+            _ => servers.of_slot(layout::slot_of_key(key)),
         };
-        self.track(&connection, with_timeout(self.config.timeout.into(), run).await)
+        server.filter(|server| server.is_up()).cloned().ok_or(Failure::NotRun)
     }
 
-    fn script_command(&self, name: &str, script: &str, operation: Operation, charges: &[Charge<'_>]) -> Cmd {
-        let mut command = redis::cmd(name);
-        command.arg(script).arg(charges.len());
-        for charge in charges {
-            command.arg(layout::key_name(&self.config.prefix, &charge.handle.table, charge.key));
+    /// Sends a command that no client's request waits for.
+    pub async fn in_background<T: FromRedisValue>(&self, server: &Server, command: &Cmd) -> Result<T, Failure> {
+        self.send(server, background_timeout(&self.config), async |connection| connection.query(command).await).await
+    }
+
+    /// Has `work` use the server's connection, and draws the consequences if it fails.
+    pub async fn send<T>(
+        &self,
+        server: &Server,
+        limit: Duration,
+        work: impl AsyncFnOnce(&Connection) -> RedisResult<T>,
+    ) -> Result<T, Failure> {
+        let connection = server.connection.load_full().ok_or(Failure::NotRun)?;
+        if connection.is_closed() {
+            self.begin_outage(server, &std::io::Error::other("it closed the connection").into());
+            return Err(Failure::NotRun);
         }
-        command.arg(layout::argument(operation, charges));
-        command
-    }
-
-    /// Deletes a key. True if there was one.
-    pub async fn delete(&self, name: String) -> Result<bool, StoreError> {
-        let connection = self.current_connection()?;
-        let result =
-            with_timeout(background_timeout(&self.config), connection.query(redis::cmd("DEL").arg(name))).await;
-        self.track(&connection, result)
-    }
-
-    pub async fn set_ban(&self, network: IpNet, span: Option<Span>) -> Result<(), StoreError> {
-        let connection = self.current_connection()?;
-        // The script lifts a ban by setting one that ends at once.
-        let sync = self.sync_bans(&connection, Some((network, span.unwrap_or_default())));
-        self.track(&connection, with_timeout(background_timeout(&self.config), sync).await)
-    }
-
-    fn current_connection(&self) -> Result<Arc<RedisConnection>, StoreError> {
-        self.connection.load_full().ok_or(StoreError::Unavailable)
-    }
-
-    /// Counts a failure, and gives up on a connection that keeps failing.
-    fn track<T>(&self, connection: &Arc<RedisConnection>, result: RedisResult<T>) -> Result<T, StoreError> {
-        match result {
+        let timeouts = server.timeouts.load(Relaxed);
+        let error = match with_timeout(limit, work(&connection)).await {
             Ok(value) => {
-                // It is read first, so that busy threads share its cache line.
-                if self.failures_in_a_row.load(Relaxed) > 0 {
-                    self.failures_in_a_row.store(0, Relaxed);
-                }
-                Ok(value)
+                server.timeouts.store(0, Relaxed);
+                return Ok(value);
             }
-            Err(error) => {
-                self.errors.fetch_add(1, Relaxed);
-                let in_use = self.connection.load().as_ref().is_some_and(|current| Arc::ptr_eq(current, connection));
-                if in_use && self.failures_in_a_row.fetch_add(1, Relaxed) + 1 >= MAX_FAILURES {
-                    self.begin_outage(&error);
-                }
-                Err(StoreError::Unavailable)
-            }
-        }
-    }
-
-    fn begin_outage(&self, cause: &RedisError) {
-        self.connection.store(None);
-        if !self.outage_is_logged.swap(true, Relaxed) {
-            let policy = format!("{:?}", self.config.on_error).to_lowercase();
-            tracing::warn!(
-                "{:?} is not usable ({cause}); on_error = \"{policy}\" applies until it recovers",
-                self.config
-            );
-        }
-    }
-
-    /// Starts or ends an outage, by whether Redis works now.
-    async fn probe(&self) {
-        let allowed = background_timeout(&self.config) * (1 + self.config.nodes.len() as u32);
-        match with_timeout(allowed, self.working_connection()).await {
-            Ok(connection) => {
-                self.connection.store(Some(connection));
-                if self.outage_is_logged.swap(false, Relaxed) {
-                    self.failures_in_a_row.store(0, Relaxed);
-                    tracing::info!("{:?} is back; limits are shared again", self.config);
-                }
-            }
-            Err(error) => {
-                self.errors.fetch_add(1, Relaxed);
-                self.begin_outage(&error);
-            }
-        }
-    }
-
-    /// The present connection or a new one, once it has shown that it can write.
-    async fn working_connection(&self) -> RedisResult<Arc<RedisConnection>> {
-        let connection = match self.connection.load_full() {
-            Some(connection) if !connection.is_replaced(&self.config).await => connection,
-            _ => Arc::new(RedisConnection::open(&self.config).await?),
+            Err(error) => error,
         };
-        // An outage ends only once Redis is as quick as requests need it to be.
-        let in_outage = self.outage_is_logged.load(Relaxed);
-        let allowed = if in_outage { self.config.timeout.into() } else { background_timeout(&self.config) };
-        // On a cluster this goes to every primary.
-        with_timeout(allowed, connection.query::<()>(&redis::cmd("PING"))).await?;
-        self.sync_bans(&connection, None).await?;
-        Ok(connection)
+        self.errors.fetch_add(1, Relaxed);
+        if let Some(code) = error.code() {
+            return Err(self.on_refusal(code, &error));
+        }
+        let is_in_use = server.connection.load().as_ref().is_some_and(|current| Arc::ptr_eq(current, &connection));
+        let is_last_straw = || {
+            server.timeouts.compare_exchange(timeouts, timeouts + 1, Relaxed, Relaxed).is_ok()
+                && timeouts + 1 >= MAX_TIMEOUTS
+        };
+        if is_in_use && (!error.is_timeout() || is_last_straw()) {
+            self.begin_outage(server, &error);
+        }
+        Err(Failure::NoReply)
     }
 
-    /// Makes one change to the operators' bans, if one is given, and fetches them all.
-    async fn sync_bans(&self, connection: &RedisConnection, change: Option<(IpNet, Span)>) -> RedisResult<()> {
-        let mut command = redis::cmd("EVAL");
-        command.arg(layout::BANS_SCRIPT).arg(1).arg(layout::bans_name(&self.config.prefix));
-        if let Some((network, span)) = change {
-            command.arg(network.to_string()).arg(span.as_micros());
+    /// A refusal starts no outage by itself. One that the probe does not share would end it again at once.
+    fn on_refusal(&self, code: &str, error: &RedisError) -> Failure {
+        match code {
+            "CROSSSLOT" => {
+                if !self.is_sharded.swap(true, Relaxed) {
+                    tracing::warn!(
+                        "{:?} is sharded ({error}), so a request's keys are now decided one by one. Write its URL as redis+cluster://",
+                        self.config
+                    );
+                }
+                return Failure::CrossSlot;
+            }
+            "MOVED" | "ASK" | "TRYAGAIN" if self.config.topology == Topology::Cluster => {
+                self.was_redirected.store(true, Relaxed)
+            }
+            _ if SHARED_BY_THE_PROBE.contains(&code) => {}
+            _ => {
+                let now = self.clock.now();
+                let mut refusals = self.refusals.lock();
+                refusals.last = Some(now);
+                if refusals.logged.is_none_or(|logged| now >= logged + MINUTE) {
+                    refusals.logged = Some(now);
+                    tracing::warn!(
+                        "{:?} refuses some commands ({error}); {} to them.{}",
+                        self.config,
+                        self.policy(),
+                        self.fix_for(error)
+                    );
+                }
+            }
         }
-        let sent = self.clock.now();
-        let (redis_time, bans): (u64, Vec<(String, f64)>) = connection.query(&command).await?;
-        self.redis_clock.observe(Timestamp::from_micros(redis_time), sent);
-        let read = |(network, end): (String, f64)| Some((network.parse().ok()?, Timestamp::from_micros(end as u64)));
-        self.bans.replace(bans.into_iter().filter_map(read).collect());
-        Ok(())
+        Failure::NotRun
+    }
+
+    pub fn count_error(&self) {
+        self.errors.fetch_add(1, Relaxed);
+    }
+
+    pub fn begin_outage(&self, server: &Server, cause: &RedisError) {
+        server.connection.store(None);
+        self.is_in_outage.store(true, Relaxed);
+        if !server.outage_is_logged.swap(true, Relaxed) {
+            let whose = if self.config.topology == Topology::Cluster { " to its keys" } else { "" };
+            self.log_outage(&server.address, whose, cause);
+        }
+    }
+
+    pub fn log_outage(&self, address: &str, whose: &str, cause: &RedisError) {
+        tracing::warn!(
+            "Redis at {address} is not usable ({cause}); {}{whose} until it recovers.{}",
+            self.policy(),
+            self.fix_for(cause)
+        );
+    }
+
+    /// Ends the outage, if every server is back.
+    pub fn end_outage(&self) {
+        let servers = self.servers.load();
+        if servers.are_all_up() && self.is_in_outage.swap(false, Relaxed) {
+            for (_, server) in &servers.ranges {
+                server.outage_is_logged.store(false, Relaxed);
+            }
+            tracing::info!("{:?} is back; limits are shared again", self.config);
+        }
+    }
+
+    fn policy(&self) -> String {
+        format!("on_error = \"{}\" applies", format!("{:?}", self.config.on_error).to_lowercase())
+    }
+
+    /// A sentence after a space, or nothing.
+    fn fix_for(&self, error: &RedisError) -> &'static str {
+        let lacks_certificate = self.config.tls.as_ref().is_some_and(|tls| tls.own_chain.is_empty());
+        match error.code() {
+            _ if is_login_refused(error) => " Write its URL as redis://:PASSWORD@host, or redis://USER:PASSWORD@host",
+            Some("MOVED" | "ASK") => " It is a cluster: write its URL as redis+cluster://",
+            Some("NOPERM") => " Give its user the rights that the manual's page on several nodes lists",
+            Some("OOM") => " Raise its `maxmemory`, or lower `max_keys`",
+            Some("WRONGTYPE") => " Something else uses these keys: set another `prefix`",
+            None if error.to_string().contains("UnknownIssuer") => {
+                " Name its authority's certificate as `ca` in [store]"
+            }
+            None if lacks_certificate && !error.is_connection_refusal() && !error.is_timeout() => {
+                " If it wants a client certificate, give `cert` and `key` in [store]"
+            }
+            _ => "",
+        }
     }
 }

@@ -8,12 +8,16 @@ use std::{
 
 use fastrand::Rng;
 
-use super::{connection::RedisConnection, *};
+use super::{
+    connection::Connection,
+    server::{Server, Servers},
+    *,
+};
 use crate::{
-    algorithm::{Bucket, DAY, HOUR, MINUTE, Meter, Window},
+    algorithm::{Bucket, DAY, HOUR, MINUTE, Meter, SECOND, Window},
     config::{Location, Origin},
     store::{
-        Balance, Store,
+        Balance, CheckResult, CheckStatus, Mode, Store,
         tests::{START, bucket, charge},
     },
 };
@@ -28,40 +32,44 @@ const SCRIPT_ON_A_SET_CLOCK: &str = concat!(
     include_str!("decide.lua")
 );
 
-struct Server(Child);
+struct Process(Child);
 
-impl Drop for Server {
+impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
 
-/// A store on a Redis of its own, and the connection on which to set its clock. Nothing probes it.
-async fn store_on_redis() -> (Server, Store, Arc<RedisConnection>) {
-    // An address of this process's own, so that the port is free.
+/// A store on a Redis of its own, and its session. Nothing probes it.
+async fn store_on_redis(test: u8) -> (Process, Store, Arc<Session>) {
+    // An address of this process's and test's own, so that the port is free.
     let [_, _, high, low] = std::process::id().to_be_bytes();
-    let host = format!("127.77.{high}.{}", low.max(1));
+    let host = format!("127.{test}.{high}.{}", low.max(1));
     let mut command = Command::new(std::env::var("REDIS_SERVER").unwrap_or("redis-server".into()));
     command.args(["--bind", &host, "--port", "16379", "--save", "", "--protected-mode", "no"]);
-    let server = Server(command.stdout(Stdio::null()).spawn().unwrap());
+    let process = Process(command.stdout(Stdio::null()).spawn().unwrap());
     let text = format!(
-        "rule.a.limit = '1/s'\nstore = {{ redis = 'redis://{host}:16379', timeout = '30s', on_error = 'refuse' }}"
+        "rule.a.limit = '1/s'\nstore = {{ redis = 'redis://{host}:16379', timeout = '30s', on_error = 'local' }}"
     );
     let Location::Redis(config) = Origin::Text(text).load_policy().unwrap().store.location else { panic!("no Redis") };
     let connect = async {
         loop {
-            match RedisConnection::open(&config).await {
+            match Connection::to_server(&config, &config.nodes[0]).await {
                 Ok(connection) => return Arc::new(connection),
                 Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
             }
         }
     };
     let connection = tokio::time::timeout(Duration::from_secs(60), connect).await.unwrap();
-    let bans = Arc::<Bans>::default();
-    let session = Session::new(config, SCRIPT_ON_A_SET_CLOCK, Clock::start(), bans.clone());
-    session.connection.store(Some(connection.clone()));
-    let redis = Redis { session: session.into(), thread: SessionThread::start().unwrap() };
-    (server, Store::new(redis, bans), connection)
+    let server = Server::new(config.nodes[0].clone());
+    server.connection.store(Some(connection));
+    let session =
+        Arc::new(Session::new(*config, SCRIPT_ON_A_SET_CLOCK, Clock::start(), Tables::default(), Arc::default()));
+    session.servers.store(Servers { ranges: vec![(0..=layout::SLOTS - 1, server.into())] }.into());
+    let redis = Redis { session: session.clone(), thread: RedisThread::start().unwrap() };
+    let store = Store::new(redis, session.tables.clone(), session.bans.clone());
+    store.note_changes();
+    (process, store, session)
 }
 
 /// For each rule, a handle for its numbers before a change and one for those after.
@@ -111,12 +119,20 @@ fn random_charges<'a>(random: &mut Rng, tables: &'a [[TableHandle; 2]], tier: us
 }
 
 /// Decides a request, settles or refunds some of its charges, and gives each result and balance.
-async fn play(store: &Store, charges: &[Charge<'_>], terms: Terms, now: Timestamp) -> Vec<(CheckResult, Balance)> {
-    let results = store.decide(charges, terms, now).await.unwrap();
-    for charge in charges {
+async fn play(
+    store: &Store,
+    charges: &[Charge<'_>],
+    terms: Terms,
+    is_up: bool,
+    now: Timestamp,
+) -> Vec<(CheckResult, Balance)> {
+    let results = store.decide(charges, terms, now, &|| Box::new(|_| {})).await.unwrap();
+    for (charge, result) in charges.iter().zip(&results) {
         let adjustment = match charge.mode {
-            Mode::Fit { reserved: 0 } => Adjustment::Settle { cost: charge.cost * charge.cost },
-            Mode::Prepaid if charge.cost == 1 => Adjustment::Refund { cost: 1, charged: now - 30 * MINUTE },
+            Mode::Fit { reserved: 0 } if is_up || result.status == CheckStatus::Pass => {
+                Adjustment::Settle { cost: charge.cost * charge.cost }
+            }
+            Mode::Prepaid if is_up && charge.cost == 1 => Adjustment::Refund { cost: 1, charged: now - 30 * MINUTE },
             _ => continue,
         };
         if let Some(task) = store.adjust(charge.handle, charge.key, adjustment, now, ()) {
@@ -128,13 +144,23 @@ async fn play(store: &Store, charges: &[Charge<'_>], terms: Terms, now: Timestam
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn the_script_and_the_tables_agree_on_random_histories() {
-    let (_server, redis, connection) = store_on_redis().await;
+async fn the_script_and_the_tables_agree_on_random_histories_with_outages() {
+    let (_process, redis, session) = store_on_redis(77).await;
+    let server = session.server_of(Key(0)).unwrap();
+    let connection = server.connection.load_full().unwrap();
     let memory = Store::in_memory();
     let mut seen = HashSet::new();
-    for seed in 0..20 {
+    for seed in 0..30 {
         let mut random = Rng::with_seed(seed);
-        let [in_memory, in_redis] = [tables(seed), tables(seed)];
+        let has_outages = seed % 2 == 1;
+        let [mut in_memory, mut in_redis] = [tables(seed), tables(seed)];
+        if has_outages {
+            // In the last, requests share entries. One that is added later gets its own, which is more exact.
+            in_memory.pop();
+            in_redis.pop();
+        }
+        redis.set_tables(in_redis.iter().map(|[handle, _]| handle.table.clone()).collect(), START);
+        server.connection.store(Some(connection.clone()));
         let mut hours = 0;
         let mut tier = 0;
         for step in 0..300 {
@@ -142,12 +168,18 @@ async fn the_script_and_the_tables_agree_on_random_histories() {
             hours += random.choice([0, 0, 0, 1, 1, 2, 30]).unwrap();
             let now = START + hours * HOUR + step * Span::from_micros(1_000_007);
             connection.query::<()>(redis::cmd("SET").arg("now").arg(now.as_micros())).await.unwrap();
-            if random.u8(..60) == 0 {
+            if !has_outages && random.u8(..60) == 0 {
                 tier = 1 - tier;
             }
+            // With one node, an outage changes nothing, if all that it counted meanwhile reaches Redis once.
+            // The exceptions are left out: a refund of what Redis charged, and the fraction of a token at a debt's ceiling.
+            if has_outages && random.u8(..10) == 0 {
+                server.connection.store((!server.is_up()).then(|| connection.clone()));
+            }
             let terms = Terms { may_pass: true, may_hold: random.u8(..10) > 0 };
-            let ours = play(&memory, &random_charges(&mut random.clone(), &in_memory, tier), terms, now).await;
-            let theirs = play(&redis, &random_charges(&mut random, &in_redis, tier), terms, now).await;
+            let ours =
+                play(&memory, &random_charges(&mut random.clone(), &in_memory, tier), terms, server.is_up(), now).await;
+            let theirs = play(&redis, &random_charges(&mut random, &in_redis, tier), terms, server.is_up(), now).await;
 
             let context = format!("seed {seed}, step {step}:\n{ours:?}\n{theirs:?}");
             assert_eq!(ours.len(), theirs.len(), "{context}");
@@ -164,6 +196,47 @@ async fn the_script_and_the_tables_agree_on_random_histories() {
         }
     }
     assert_eq!(seen, HashSet::from(layout::STATUSES), "the histories reach every status");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_script_adds_what_two_nodes_counted_apart_as_the_tables_do() {
+    let (_process, redis, session) = store_on_redis(78).await;
+    let server = session.server_of(Key(0)).unwrap();
+    let connection = server.connection.load_full().unwrap();
+    let terms = Terms { may_pass: true, may_hold: true };
+    for seed in 0..20 {
+        let mut random = Rng::with_seed(seed);
+        let meter = [bucket("300/day", 300, 1), Meter::Window(Window { count: 64, period: DAY })][seed as usize % 2];
+        let nodes = [(); 2].map(|()| TableHandle::new(&Arc::new(Table::new(&seed.to_string(), "test", 9)), "", meter));
+        redis.set_tables(nodes.iter().map(|node| node.table.clone()).collect(), START);
+        server.connection.store(None);
+        let mut now = START;
+        for _ in 0..random.usize(1..200) {
+            now += random.u64(1..60) * SECOND;
+            let charges = [charge(&nodes[random.usize(..2)], 1, 1)];
+            redis.decide(&charges, terms, now, &|| Box::new(|_| {})).await.unwrap();
+        }
+        let record = |node: &TableHandle| {
+            node.with_key(Key(1), now, |entry, shard| entry.read(shard, now, |record, _| record.clone()))
+        };
+        let mut expected = record(&nodes[0]);
+        expected.merge(record(&nodes[1]), u64::MAX, &meter, now);
+
+        server.connection.store(Some(connection.clone()));
+        connection.query::<()>(redis::cmd("SET").arg("now").arg(now.as_micros())).await.unwrap();
+        for node in [&nodes[0], &nodes[1], &nodes[0]] {
+            call::run(&session, Operation::Merge, &[charge(node, 1, 0)], now).await.unwrap();
+        }
+        assert_eq!(record(&nodes[0]).usage, expected.usage, "seed {seed}");
+    }
+}
+
+#[test]
+fn every_slot_has_a_marker() {
+    let slots: HashSet<u16> = (0..1_000_000).map(|tag: u32| layout::slot_of(&tag.to_string())).collect();
+    assert_eq!(slots.len(), usize::from(layout::SLOTS));
+    assert_eq!(layout::slot_of("123456789"), 12_739, "the example in the cluster specification");
 }
 
 /// Stored state is found by these, so they may never change.
