@@ -11,6 +11,7 @@ mod lab;
 mod memory;
 mod others;
 mod requests;
+mod state;
 #[expect(unused, reason = "the tests use the rest")]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -19,7 +20,7 @@ use lab::Lab;
 
 type Row = fn(&Lab);
 
-const ROWS: [(&str, Row); 26] = [
+const ROWS: [(&str, Row); 29] = [
     ("forwarded", requests::forwarded),
     ("refused", requests::refused),
     ("instructions", instructions::per_request),
@@ -43,7 +44,10 @@ const ROWS: [(&str, Row); 26] = [
     ("heavy-use", floods::heavy_use),
     ("counted", floods::counted),
     ("reload", others::reload),
+    ("state", state::large_file),
+    ("crashes", state::crashes),
     ("redis", others::redis),
+    ("redis-flood", others::redis_flood),
     ("fair", others::fair_queue),
     ("replay", others::replay),
 ];

@@ -64,7 +64,7 @@ pub fn full_table(lab: &Lab) {
     let (taken, predicted) =
         ((subject.process.memory("VmHWM") - before) as f64, checked["rules"][0]["max_memory_bytes"].as_f64().unwrap());
     println!(
-        "  ten times max_keys, saved every 5 s: at most {:.0} MB, {:.2} times what `check` said",
+        "  ten times max_keys, with a state file: at most {:.0} MB, {:.2} times what `check` said",
         taken / 1e6,
         taken / predicted
     );

@@ -37,6 +37,31 @@ pub fn redis(lab: &Lab) {
     );
 }
 
+/// One address floods on 200 HTTP/2 connections, twenty times, with the default timeout. A failure of Redis's would let requests pass.
+pub fn redis_flood(lab: &Lab) {
+    let redis = Redis::start();
+    let mut passed = Vec::new();
+    let mut requests = 0;
+    let mut errors = 0;
+    for round in 0..20 {
+        let admin = local(free_port());
+        let store = format!("store = {{ redis = '{}', prefix = 'r{round}', on_error = 'allow' }}", redis.url());
+        let proxy = Proxy::start(&format!(
+            "upstream = '{}'; {}; admin.listen = '{admin}'; {store}; rule.a.limit = '7/day'",
+            local(lab.origin),
+            lab.certificate.config()
+        ));
+        let report = run(&mut command(&format!("h2load -c 200 -m 100 -D 4 https://{}/", proxy.tls_address())));
+        assert!(report.contains(" 0 5xx"), "{report}");
+        requests += proxy.metric("decisions_total{rule='a',outcome='refused'}") as u64;
+        passed.push(proxy.metric("decisions_total{rule='a',outcome='allowed'}") as u64);
+        errors += proxy.metric("store_errors_total") as u64;
+        assert!(!proxy.process.output().contains("is not usable"), "{}", proxy.process.output());
+    }
+    let scripts = redis.info("cmdstat_evalsha:calls=");
+    println!("  {requests} refused, by {scripts} scripts, with {errors} errors and no outage; passed: {passed:?}");
+}
+
 /// Twenty addresses flood an app of four workers on ten connections each, and one more asks once a second.
 pub fn fair_queue(lab: &Lab) {
     const PAGE: &str = "GET /?sleep=50";

@@ -74,3 +74,14 @@ async fn a_named_file_is_saved_when_the_layer_is_dropped() {
     assert_eq!(status(&mut router(&rules), Some(local(1))).await, 200);
     assert_eq!(status(&mut router(&rules), Some(local(2))).await, 429);
 }
+
+#[tokio::test]
+async fn a_handler_that_panics_counts_as_a_500() {
+    let layer = RateLimitLayer::from_toml("rule.a = { limit = '2/h', key = 'global', count_status = 401 }").unwrap();
+    let crash = async || -> StatusCode { std::panic::resume_unwind(Box::new(())) };
+    let router: Router = Router::new().route("/", get(crash)).layer(layer);
+    for _ in 0..4 {
+        let mut router = router.clone();
+        assert!(tokio::spawn(async move { status(&mut router, None).await }).await.is_err());
+    }
+}

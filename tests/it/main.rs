@@ -7,19 +7,26 @@
 
 mod admin;
 mod bounds;
+mod broken_bodies;
 mod browser;
 mod commands;
 mod compatibility;
 mod connections;
 mod docker;
 mod forwarding;
+mod input;
 mod layer;
 mod limits;
+mod lockouts;
 mod malformed;
 mod outages;
 mod peers;
 mod places;
 mod recipes;
+mod recovery;
+mod redis_limits;
+mod redis_logins;
+mod released;
 mod reload;
 mod replay;
 mod restart;

@@ -170,26 +170,3 @@ fn tls_and_a_user_work_and_the_password_is_never_shown() {
     }
     assert!(redis.info("db3:keys=") >= 1);
 }
-
-/// What a released Penstock left in Redis must go on meaning the same.
-#[test]
-#[ignore = "needs redis-server"]
-fn the_first_layout_is_still_read() {
-    let (app, redis) = (App::start(), Redis::start());
-    let proxy = Proxy::before(
-        &app,
-        &format!(
-            "{}; rule.w = {{ limit = '5/day', match.path = '/w' }}; rule.b = {{ limit = '5/day', burst = 5, match.path = '/b' }}",
-            store(&redis.url())
-        ),
-    );
-    let now = jiff::Timestamp::now().as_microsecond();
-    for (name, numbers) in [
-        ("w:afe9ce3a", format!("0,{now},{now},0,86400000000,0,{now},3")),
-        ("b:afe9ce3a", format!("0,{now},69120000000000,17280000000000,1,1000")),
-    ] {
-        let format = "d".repeat(numbers.split(',').count());
-        redis.ask::<()>(&format!("EVAL redis.call('SET',KEYS[1],struct.pack('>{format}',{numbers})) 1 penstock:v1:{{593ab0a3def091b0}}:{name}"));
-    }
-    assert_eq!([proxy.passes(9, "GET /w"), proxy.passes(9, "GET /b")], [2, 1]);
-}

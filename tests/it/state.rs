@@ -50,6 +50,48 @@ fn a_crash_loses_only_what_came_after_the_last_save() {
     assert_eq!(Proxy::in_folder(proxy.stop(Signal::KILL)).status("GET /"), 429);
 }
 
+/// The `crashes` benchmark does this a hundred times, with a million keys, and measures what is lost.
+#[test]
+fn the_files_open_after_a_crash_under_load_and_have_all_that_was_saved() {
+    let crashes = at_once(2, |lane| {
+        let mut random = fastrand::Rng::with_seed(lane as u64);
+        let mut crashes = Crashes::new(50_000);
+        [false, true, false, true].map(|in_a_rewrite| {
+            crashes.crash(in_a_rewrite, |proxy| {
+                // The second save from now has some of the load.
+                for _ in 0..2 {
+                    let length = || fs::metadata(proxy.path("state.journal")).map_or(0, |file| file.len());
+                    let before = length();
+                    eventually("it saves", || length() > before);
+                }
+                pause(random.u64(..1000));
+            })
+        })
+    });
+    for crash in crashes.iter().flatten() {
+        assert!(crash.kept > 0, "all of the last {:?} is lost", crash.oldest_lost);
+    }
+    assert!(crashes.iter().flatten().any(|crash| crash.was_in_a_rewrite));
+}
+
+#[test]
+fn status_lists_the_rules_bans_after_a_restart_and_says_that_there_is_a_file() {
+    let app = App::start();
+    let proxy = Proxy::before(
+        &app,
+        &format!("store.file = 'state'; {ADMIN}; rule.a = {{ limit = '1/day', ban_for = '2day' }}"),
+    );
+    assert_eq!(proxy.passes(2, "GET /"), 1);
+    let proxy = Proxy::in_folder(proxy.stop(Signal::TERM));
+    let status = proxy.api("status", "").json();
+    assert_eq!(status["store"], "file");
+    let listed = &status["rules"][0]["most_refused"][0];
+    assert_eq!(listed["key"], "593ab0a3def091b0");
+    assert!(listed["banned_for"].as_u64().unwrap() > 86_400);
+    assert_eq!(proxy.status("GET /"), 429);
+    assert_eq!(proxy.api("status", "").json()["rules"][0]["most_refused"][0]["key"], "127.0.0.1");
+}
+
 #[test]
 fn a_damaged_file_is_set_aside_and_serving_goes_on() {
     let app = App::start();
@@ -142,4 +184,33 @@ fn a_step_of_the_wall_clock_changes_nothing() {
             log.lines().find(|line| line.contains(&key)).unwrap().split(' ').next().unwrap().parse().unwrap();
         assert!((logged.as_second() - jiff::Timestamp::now().as_second() - 3600 * hours).abs() < 600);
     }
+}
+
+#[test]
+#[ignore = "needs faketime"]
+fn days_the_access_log_and_the_file_follow_a_step_of_the_wall_clock() {
+    let app = App::start();
+    let folder = folder_with(&format!(
+        "upstream = '{}'; log = {{ access = 'access', format = 'json' }}; store.file = 'state'; \
+         rule.day = {{ limit = '1/day', algorithm = 'fixed-window', match.path = '/day' }}; \
+         rule.ban = {{ limit = '1/min', ban_for = '1h', match.path = '/ban' }}",
+        app.address
+    ));
+    // The clock is first set to about noon, and then to six in the morning two days later.
+    let to_noon = 43_200 - jiff::Timestamp::now().as_second() % 86_400;
+    let later = format!("{:+}", to_noon + 42 * 3600);
+    let proxy = Proxy::launch(&mut crate::peers::with_fake_clock(folder.path(), &format!("{to_noon:+}")), folder);
+    assert_eq!(proxy.passes(2, "GET /day"), 1);
+    fs::write(proxy.path("next"), &later).and_then(|()| fs::rename(proxy.path("next"), proxy.path("clock"))).unwrap();
+    eventually("the day ends at the new midnight", || {
+        (64_000..=64_801).contains(&proxy.ask("GET /day").number("retry-after"))
+    });
+    assert_eq!(proxy.passes(2, "GET /ban"), 1);
+
+    let folder = proxy.stop(Signal::TERM);
+    let log = fs::read_to_string(folder.path().join("access")).unwrap();
+    assert!(log.lines().last().unwrap().contains("T06:0"), "{log}");
+    let proxy = Proxy::launch(&mut crate::peers::with_fake_clock(folder.path(), &later), folder);
+    assert!((3000..=3600).contains(&proxy.ask("GET /ban").number("retry-after")));
+    assert_eq!(proxy.status("GET /day"), 429);
 }

@@ -2,6 +2,7 @@
 
 mod app;
 mod certificates;
+mod crashes;
 mod flood;
 mod process;
 mod proxy;
@@ -14,7 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use self::{app::*, certificates::*, flood::*, process::*, proxy::*, redis::*, relay::*, wire::*};
+pub use self::{app::*, certificates::*, crashes::*, flood::*, process::*, proxy::*, redis::*, relay::*, wire::*};
 
 /// Longer than anything should take on a busy machine.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
