@@ -62,11 +62,11 @@ impl Budget {
                 write!(f, " Counts only answers {}.", statuses.iter().map(name).collect::<Vec<_>>().join(", "))?;
             }
             header.iter().try_for_each(|header| write!(f, " The app may state the cost in {header}."))?;
-            if self.cost > 0 {
+            let least_cost = self.path_costs.iter().map(|&(_, cost)| cost).fold(self.cost, u64::min);
+            if let Some(most) = self.allowance.meter.size().checked_div(least_cost) {
                 write!(
                     f,
-                    " A request reserves its cost until it is answered, so a key has at most {} in flight; the rest wait up to {}.",
-                    self.allowance.meter.size() / self.cost,
+                    " A request reserves its cost until it is answered, so a key has at most {most} in flight; the rest wait up to {}.",
                     in_words(self.allowance.max_wait)
                 )?;
             }
