@@ -27,7 +27,7 @@ use crate::{
 /// Applies Penstock's rules to a service. Clones share one set of counts.
 ///
 /// It needs a tokio runtime with timers. Counts outlive the process only if `[store]` names a
-/// `file` or `redis`; a file is saved every five seconds, and when the last clone is dropped.
+/// `file` or `redis`; a file is saved every second, and when the last clone is dropped.
 #[derive(Clone)]
 pub struct RateLimitLayer {
     limiter: Arc<Limiter>,

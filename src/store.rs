@@ -228,6 +228,7 @@ impl Store {
         for table in self.tables() {
             if table.migrate_records(self.backend.time(now)) {
                 self.needs_rewrite.store(true, Relaxed);
+                self.backend.on_migration(&table);
             }
         }
     }

@@ -94,7 +94,8 @@ pub fn crashes(_: &Lab) {
         let crashes = at_once(lanes, |lane| {
             let mut random = fastrand::Rng::with_seed(lane as u64);
             let mut crashes = Crashes::new(keys);
-            let crash = |round: usize| crashes.crash(lanes == 1 || round % 2 == lane % 2, |_| pause(random.u64(5000..7000)));
+            let crash =
+                |round: usize| crashes.crash(lanes == 1 || round % 2 == lane % 2, |_| pause(random.u64(5000..7000)));
             (0..rounds).map(crash).collect::<Vec<_>>()
         });
         let crashes: Vec<_> = crashes.into_iter().flatten().collect();

@@ -171,7 +171,7 @@ pub(super) const STORE: &[Field] = &[
     field("file", Either(&Text, &Boolean), "The state file, or false to keep nothing across restarts."),
     field("redis", Text, "redis://, rediss://, redis+cluster:// or redis+sentinel://. Instead of `file`."),
     field("prefix", Text, "What Redis keys start with. Default \"penstock\"."),
-    field("timeout", Text, "The longest wait for Redis. Default \"100ms\"."),
+    field("timeout", Text, "The longest wait for a reply from Redis. Default \"100ms\"."),
     field("on_error", Choice(&["local", "allow", "refuse"]), "What to do while Redis fails. Default \"local\"."),
     field("ca", Text, "A PEM file of extra roots for rediss://."),
     field("cert", Text, "A PEM file with the certificate to show a Redis that asks for one."),

@@ -1,6 +1,6 @@
 //! What a store needs from the place where its counts really are.
 
-use std::future::Ready;
+use std::{future::Ready, sync::Arc};
 
 use futures_util::future::{BoxFuture, Either};
 use ipnet::IpNet;
@@ -72,6 +72,9 @@ pub(super) trait Backend: Send + Sync {
 
     /// Bans a network for `span`, or lifts its ban.
     fn set_ban(&self, network: IpNet, span: Option<Span>, now: Timestamp) -> BackendFuture<'_, ()>;
+
+    /// A table's records have been moved onto new numbers.
+    fn on_migration(&self, table: &Arc<Table>);
 
     /// Waits briefly for all that it has been told to be stored.
     fn finish(&self);

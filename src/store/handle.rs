@@ -50,6 +50,11 @@ impl TableHandle {
         Self { table: table.clone(), meter, meter_index }
     }
 
+    /// For one of the meters that the table has already.
+    pub(super) fn of_meter(table: &Arc<Table>, meter_index: u32) -> Self {
+        Self { table: table.clone(), meter: table.meters.read()[meter_index as usize].meter, meter_index }
+    }
+
     pub(super) fn entry(&self, key: Key) -> KeyEntry<'_> {
         let hash = self.table.hash(key);
         KeyEntry { handle: self, shard: self.table.shard_of(hash), key, hash }

@@ -57,11 +57,7 @@ impl<'a> Loader<'a> {
                 }
                 Item::Meter { tier, meter } => {
                     if let Some(table) = table {
-                        handles.push(TableHandle {
-                            table: table.clone(),
-                            meter,
-                            meter_index: table.meter_index(&tier, meter),
-                        });
+                        handles.push(TableHandle::of_meter(table, table.meter_index(&tier, meter)));
                     }
                 }
                 Item::Key(_) if table.is_none() => {}

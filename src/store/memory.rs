@@ -74,6 +74,8 @@ impl Backend for Memory {
         ready(())
     }
 
+    fn on_migration(&self, _: &Arc<Table>) {}
+
     fn finish(&self) {}
 
     fn health(&self) -> Health {

@@ -72,8 +72,8 @@ impl Redis {
         let session = Arc::new(Session::new(config.clone(), layout::DECIDE_SCRIPT, clock, tables, bans));
         let thread = RedisThread::start()?;
         let (probed, first_probe) = mpsc::sync_channel(1);
-        thread.spawn_endless(Monitor::new(session.clone()).run(probed));
-        thread.spawn_endless(catch_up::run(session.clone()));
+        thread.spawn_unawaited(Monitor::new(session.clone()).run(probed));
+        thread.spawn_unawaited(catch_up::run(session.clone()));
         let _ = first_probe.recv_timeout(2 * TIMEOUT);
         Ok(Self { session, thread })
     }
@@ -174,6 +174,10 @@ impl Backend for Redis {
         let session = self.session.clone();
         // A ban is lifted by setting one that ends at once.
         self.ask(async move { bans::sync(&session, Some((network, span.unwrap_or_default()))).await })
+    }
+
+    fn on_migration(&self, table: &Arc<Table>) {
+        self.thread.spawn_unawaited(catch_up::restate(self.session.clone(), table.clone()));
     }
 
     fn finish(&self) {

@@ -151,3 +151,14 @@ fn what_a_shutdown_cuts_off_is_charged_in_redis() {
     proxy.stop(Signal::TERM);
     assert_eq!(Proxy::before(&app, &config).passes(500, "GET /"), 400);
 }
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_rule_that_is_changed_to_remember_longer_has_redis_keep_its_keys_longer() {
+    let (app, redis) = (App::start(), Redis::start());
+    let config = |limit| format!("upstream = '{}'; {}; rule.a.limit = '{limit}'", app.address, store(&redis.url()));
+    let proxy = Proxy::start(&config("5/h"));
+    assert_eq!(proxy.status("GET /"), 200);
+    proxy.reload(&config("5/day"));
+    eventually("it expires later", || redis.ask::<i64>("TTL penstock:v1:{593ab0a3def091b0}:a:afe9ce3a") > 80_000);
+}

@@ -214,3 +214,26 @@ fn days_the_access_log_and_the_file_follow_a_step_of_the_wall_clock() {
     assert!((3000..=3600).contains(&proxy.ask("GET /ban").number("retry-after")));
     assert_eq!(proxy.status("GET /day"), 429);
 }
+
+#[test]
+fn sleep_counts_as_time_and_a_restart_after_it_keeps_fresh_bans() {
+    let app = App::start();
+    let folder = folder_with(&format!(
+        "upstream = '{}'; store.file = 'state'; rule.a = {{ limit = '1/30min', ban_for = '3h' }}",
+        app.address
+    ));
+    let library = folder.path().join("sleep.so");
+    run(command("rustc --edition 2024 --crate-type cdylib -o").arg(&library).arg(source("tests/it/fixtures/sleep.rs")));
+    let start = |folder: tempfile::TempDir| Proxy::launch(penstock(folder.path()).env("LD_PRELOAD", &library), folder);
+    let minutes_left =
+        |proxy: &Proxy, client| connect_from(client, proxy.address).ask("GET /").number("retry-after") / 60;
+
+    let proxy = start(folder);
+    assert_eq!(proxy.passes(2, "GET /"), 1);
+    fs::write(proxy.path("asleep"), "").unwrap();
+    eventually("two of the three hours have passed", || (50..=60).contains(&minutes_left(&proxy, 1)));
+    assert_eq!([(); 2].map(|()| proxy.status_from(2, "GET /")), [200, 429]);
+    let proxy = start(proxy.stop(Signal::TERM));
+    assert!((50..=60).contains(&minutes_left(&proxy, 1)));
+    assert!((170..=180).contains(&minutes_left(&proxy, 2)));
+}

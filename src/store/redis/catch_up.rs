@@ -56,15 +56,20 @@ pub async fn send_changes(session: &Session) {
                     keys.push(key);
                 }
             }
-            for batch in keys.chunks(BATCH) {
-                join_all(batch.iter().map(|&key| send_change(session, &table, key))).await;
-            }
-            yield_now().await;
+            send_keys(session, &table, &keys).await;
         }
     }
 }
 
-async fn send_change(session: &Session, table: &Arc<Table>, key: Key) {
+async fn send_keys(session: &Session, table: &Arc<Table>, keys: &[Key]) {
+    for batch in keys.chunks(BATCH) {
+        join_all(batch.iter().map(|&key| send_key(session, table, key))).await;
+    }
+    yield_now().await;
+}
+
+/// Sends a key's numbers, and its change if it still has one.
+async fn send_key(session: &Session, table: &Arc<Table>, key: Key) {
     let now = session.clock.now();
     if session.server_of(key).is_err() {
         table.changed.store(true, Relaxed);
@@ -76,18 +81,24 @@ async fn send_change(session: &Session, table: &Arc<Table>, key: Key) {
     }
 }
 
-/// The numbers that a key was last used with, unless its change has been sent or is to be withheld.
+/// The numbers that a key was last used with, unless it is to be withheld.
 fn handle_to_send(session: &Session, table: &Arc<Table>, key: Key) -> Option<TableHandle> {
     let hash = table.hash(key);
     let mut shard = table.shard_of(hash).lock();
-    let meter_index = shard.record(hash, key)?.read(|record| record.meter);
-    let handle =
-        TableHandle { table: table.clone(), meter: table.meters.read()[meter_index as usize].meter, meter_index };
-    let (_, change) = shard.changes.find_mut(hash, |(known, _)| *known == key)?;
+    let handle = TableHandle::of_meter(table, shard.record(hash, key)?.read(|record| record.meter));
+    let Some((_, change)) = shard.changes.find_mut(hash, |(known, _)| *known == key) else { return Some(handle) };
     if change.presence == Presence::New && !session.new_keys.has_room(&handle, session.clock.now()) {
         change.presence = Presence::Withheld;
     }
     (change.presence != Presence::Withheld).then_some(handle)
+}
+
+/// Has Redis restate a table's keys in their new numbers. Otherwise they would expire by the old ones.
+pub async fn restate(session: Arc<Session>, table: Arc<Table>) {
+    for shard in table.shards() {
+        let keys: Vec<Key> = shard.lock().records.iter().map(|&(key, _)| key).collect();
+        send_keys(&session, &table, &keys).await;
+    }
 }
 
 /// Notes every key for which `is_lost` holds as changed, so that Redis gets at least what this node last saw of it.

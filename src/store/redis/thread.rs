@@ -12,7 +12,7 @@ use tokio::{runtime, sync::oneshot, task::JoinHandle};
 /// The thread ends when this is dropped.
 pub struct RedisThread {
     runtime: runtime::Handle,
-    /// Each task that will end by itself has a clone.
+    /// Each task that the end of the process waits for has a clone.
     tasks: Arc<()>,
     _stop: oneshot::Sender<()>,
 }
@@ -35,7 +35,7 @@ impl RedisThread {
     }
 
     /// Starts a task that is not waited for.
-    pub fn spawn_endless(&self, task: impl Future<Output = ()> + Send + 'static) {
+    pub fn spawn_unawaited(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.runtime.spawn(task);
     }
 
