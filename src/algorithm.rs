@@ -134,8 +134,10 @@ impl Meter {
     }
 
     /// Restates a usage for a clock that is set from `from` to `to`, so that just as much is spent.
+    /// But a fixed window is the calendar's, and is over if the clock is set past its end.
     pub fn shift(&self, usage: &mut Usage, from: Timestamp, to: Timestamp) {
         match self {
+            Self::Bucket(bucket) if bucket.is_fixed_window() && to > from => {}
             Self::Bucket(bucket) => usage.mark = bucket.mark_for(bucket.level(usage.mark, from), to),
             Self::Window(_) => {
                 let offset = Offset::between(from, to);

@@ -54,7 +54,7 @@ pub use table::Table;
 
 use self::{backend::Backend, bans::Bans, memory::Memory};
 use crate::{
-    algorithm::{Offset, SharedOffset, Span, Timestamp},
+    algorithm::{Offset, SECOND, SharedOffset, Span, Timestamp},
     request::Key,
 };
 
@@ -130,9 +130,10 @@ impl Store {
         }
     }
 
-    /// Follows the wall clock, which is now `step` from this node's. No key gains or loses by it.
+    /// Follows the wall clock, which is now `step` from this node's.
     pub fn set_step(&self, step: Offset, now: Timestamp) {
-        if step == self.step.get() || self.backend.has_own_clock() {
+        // Each step has the state file rewritten, so small ones are left to add up.
+        if step.distance_to(self.step.get()) < SECOND || self.backend.has_own_clock() {
             return;
         }
         self.step.set(step);

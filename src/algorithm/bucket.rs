@@ -72,6 +72,11 @@ impl Bucket {
         Self { size: rate.count, unit: 1, step: rate.period, gain, ceiling: rate.count }
     }
 
+    /// No other bucket is without room for debt.
+    pub fn is_fixed_window(&self) -> bool {
+        self.unit == 1 && self.ceiling == self.size
+    }
+
     /// Whether tokens return steadily, and not several at a time.
     pub fn is_continuous(&self) -> bool {
         self.step == MICROSECOND

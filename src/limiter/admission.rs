@@ -43,12 +43,12 @@ pub enum Verdict<'a> {
 }
 
 /// Which rules an admission is about.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Stage {
-    /// All of them. If they hold the request, it takes no place or reservation yet.
+#[derive(Clone, Copy)]
+pub enum Stage<'t> {
+    /// All of them. If they hold the request, it may take no place or reservation yet.
     Arrival,
-    /// Those that have places or reservations.
-    AfterHold,
+    /// Those whose places or reservations this ticket lacks.
+    AfterHold(&'t Ticket),
 }
 
 /// Which of a request's decisions this is.
@@ -108,13 +108,15 @@ impl Limiter {
     pub fn admission<'a, 'f>(
         &'a self,
         facts: &'a Facts<'f>,
-        stage: Stage,
+        stage: Stage<'_>,
         now: impl FnOnce() -> Timestamp,
         mut add_claims: impl FnMut(&mut Claims<'a>, &'a Arc<ActiveRule>) -> Result<(), NoClaim>,
     ) -> Result<Admission<'a, 'f>, Rejection<'a>> {
         let mut claims = Claims::new();
         for rule in self.rules() {
-            if stage == Stage::AfterHold && !rule.config.counts_requests_in_flight() {
+            if let Stage::AfterHold(ticket) = stage
+                && (!rule.config.counts_requests_in_flight() || ticket.has_permit_on(rule))
+            {
                 continue;
             }
             match add_claims(&mut claims, rule) {
@@ -137,14 +139,7 @@ impl<'a> Admission<'a, '_> {
         for claim in &mut self.claims {
             claim.take_permit(now);
         }
-        // A request that will be held needs its places only afterwards.
-        let mut is_deferred = false;
-        if self.enforced().any(Claim::lacks_place) && self.enforced().any(|claim| claim.expects_hold(now)) {
-            is_deferred = true;
-            for claim in self.claims.iter_mut().filter(|claim| claim.lacks_place()) {
-                claim.set_result(CheckResult::PASS, now);
-            }
-        }
+        let is_deferred = self.enforced().any(Claim::lacks_place) && self.excuse_places();
         // The slot is taken before the store is asked, because a request that finds none must not be charged.
         let mut slot = None;
         if self.enforced().any(Claim::can_be_held) {
@@ -216,6 +211,41 @@ impl<'a> Admission<'a, '_> {
         self.enforced().any(|claim| claim.result.status == CheckStatus::Denied)
     }
 
+    /// Lets a request that is about to be held do without the places that it needs only afterwards. True if there were any.
+    fn excuse_places(&mut self) -> bool {
+        let now = self.now;
+        let holding = || self.enforced().filter(|claim| claim.expects_hold(now));
+        if holding().next().is_none() {
+            return false;
+        }
+        let has_shared_turn = holding().any(Claim::is_shared);
+        let mut has_excused = false;
+        for claim in
+            self.claims.iter_mut().filter(|claim| claim.lacks_place() && claim.can_wait_for_hold(has_shared_turn))
+        {
+            claim.set_result(CheckResult::PASS, now);
+            has_excused = true;
+        }
+        has_excused
+    }
+
+    /// Gives back a held request's places and reservations, and drops those claims until [`Stage::AfterHold`].
+    fn defer_claims(&mut self) {
+        let has_shared_turn = self.enforced().any(|claim| claim.is_shared() && !claim.delay.is_zero());
+        let deferred = self.claims.iter().filter(|claim| {
+            claim.rule.config.counts_requests_in_flight()
+                && (claim.can_wait_for_hold(has_shared_turn) || claim.lacks_place() || !claim.is_enforced())
+        });
+        let rules: SmallVec<[usize; 4]> = deferred.map(|claim| claim.rule.index).collect();
+        for mut claim in std::mem::take(&mut self.claims) {
+            if rules.contains(&claim.rule.index) {
+                claim.give_back(self.now);
+            } else {
+                self.claims.push(claim);
+            }
+        }
+    }
+
     /// What is known before the store is asked.
     fn terms(&self, is_banned: bool, may_hold: bool) -> Terms {
         let is_stopped = |claim: &Claim<'_>| {
@@ -243,22 +273,13 @@ impl<'a> Admission<'a, '_> {
     }
 
     /// Moves the claims' permits into a ticket.
-    ///
-    /// Places and reservations are not kept through a hold, or one client's held requests would
-    /// block others while the app is idle. Those claims are made again at [`Stage::AfterHold`].
     fn pass(&mut self, slot: Option<HoldSlot>, attempt: &Attempt, is_deferred: bool) -> Ticket {
         let now = self.now;
         let hold = self.enforced().map(|claim| claim.delay).max().unwrap_or_default();
         let is_held = is_deferred || !hold.is_zero();
         let claims_made = self.claims.len();
         if is_held {
-            for mut claim in std::mem::take(&mut self.claims) {
-                if claim.rule.config.counts_requests_in_flight() {
-                    claim.give_back(now);
-                } else {
-                    self.claims.push(claim);
-                }
-            }
+            self.defer_claims();
         }
         let blocked_by = match attempt {
             Attempt::Retry(waiter) => &waiter.blocked_by[..],

@@ -41,7 +41,7 @@ impl Limiter {
     async fn decide<'a>(
         &'a self,
         facts: &'a Facts<'_>,
-        stage: Stage,
+        stage: Stage<'_>,
         on_decision: &impl Fn(&Decision<'_, 'a>),
     ) -> Result<Ticket, Rejection<'a>> {
         let mut admission =
@@ -69,7 +69,8 @@ impl Limiter {
         }
         if !ticket.is_complete() {
             ticket.on_hold_end();
-            ticket.complete(self.decide(facts, Stage::AfterHold, on_decision).await?);
+            let rest = self.decide(facts, Stage::AfterHold(&ticket), on_decision).await?;
+            ticket.complete(rest);
         }
         Ok(ticket)
     }

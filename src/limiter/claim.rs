@@ -143,6 +143,19 @@ impl<'a> Claim<'a> {
         self.can_be_held() && (self.vacant_turn().is_some() || lacks_tokens())
     }
 
+    /// Whether many clients have its key.
+    pub(super) fn is_shared(&self) -> bool {
+        !self.rule.config.key.tells_clients_apart()
+    }
+
+    /// Whether a held request takes this place or reservation only after its hold, so that it blocks nobody meanwhile.
+    ///
+    /// A client's own are not put off behind a turn that all share. Requests that its own rule then
+    /// refused would have used up the others' turns.
+    pub(super) fn can_wait_for_hold(&self, has_shared_turn: bool) -> bool {
+        self.is_shared() || !has_shared_turn
+    }
+
     /// Whether it asked for a place, and got none.
     pub(super) fn lacks_place(&self) -> bool {
         matches!(self.rule.config.kind, Kind::Places { .. }) && self.permit.is_none()
@@ -218,7 +231,7 @@ impl<'a> Claim<'a> {
             mode,
             ban_for: config.budget()?.ban_for,
             dry_run: config.dry_run,
-            shared_key: !config.key.tells_clients_apart(),
+            shared_key: self.is_shared(),
         })
     }
 

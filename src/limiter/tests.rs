@@ -335,3 +335,12 @@ async fn a_refusal_advertises_no_budget() {
         assert_eq!(headers, ["0", reset, reset]);
     }
 }
+
+#[test]
+fn requests_that_a_clients_own_places_refuse_use_up_no_shared_turn() {
+    let limiter =
+        limiter("rule.all = { limit = '1/s', burst = 1, max_wait = '3s', key = 'global' }; rule.own.concurrency = 2");
+    let flood: Vec<_> = (0..9).filter_map(|_| request(1, "GET /").ticket(&limiter, START).ok()).collect();
+    assert_eq!(flood.len(), 2);
+    assert_eq!(request(2, "GET /").ticket(&limiter, START).unwrap().send_at(), START + 2 * SECOND);
+}

@@ -11,6 +11,7 @@ use super::{
     hold_limits::HoldSlot,
     permit::{Permit, PermitKind},
     quota::Quota,
+    rule::ActiveRule,
 };
 use crate::{
     algorithm::{Span, Timestamp},
@@ -68,6 +69,10 @@ impl Ticket {
     /// False if the request is to be decided once more after its hold, for places and reservations.
     pub fn is_complete(&self) -> bool {
         self.is_complete
+    }
+
+    pub(super) fn has_permit_on(&self, rule: &ActiveRule) -> bool {
+        self.permits.iter().any(|permit| permit.rule.index == rule.index)
     }
 
     /// Gives up the room for a held request, which that second decision may need.

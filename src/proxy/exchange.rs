@@ -261,9 +261,7 @@ impl Handler for Worker {
 
         let peer = connection.peer.address;
         let client = generation.limiter.identify(peer, &head.headers);
-        if worker.requests.is_due() {
-            worker.shared.proxy_hint.observe(client, &head.headers, &generation.config.policy);
-        }
+        worker.shared.proxy_hint.observe(&current.requests, client, &head.headers, &generation.config.policy);
         let format = ErrorFormat::of(&head);
         let entry = match &current.access_log {
             Some(log) => AccessEntry::begin(log.clone(), generation.limiter.clock(), &head, client),

@@ -24,8 +24,8 @@ const ENOUGH: usize = 90;
 const BALANCER_ADDRESSES: usize = 3;
 
 /// A thread looks at so many requests, and after those at one in [`SAMPLE`], since looking takes a lock.
-const FIRST_REQUESTS: u32 = 10_000;
-const SAMPLE: u32 = 64;
+const FIRST_REQUESTS: u64 = 10_000;
+const SAMPLE: u64 = 64;
 
 /// Headers in which proxies name the client.
 const IP_HEADERS: [&str; 7] = [
@@ -45,9 +45,9 @@ pub struct ProxyHint {
     has_warned: AtomicBool,
 }
 
-/// The requests that one thread has had.
+/// The requests that one thread has had under one configuration, but for those that say nothing.
 #[derive(Default)]
-pub struct RequestCount(Cell<u32>);
+pub struct RequestCount(Cell<u64>);
 
 /// What one request suggests.
 #[derive(Clone, Copy, PartialEq)]
@@ -61,20 +61,18 @@ enum Sign {
     OtherHeader(&'static str),
 }
 
-impl RequestCount {
-    /// Counts a request. True if it is one to look at.
-    pub fn is_due(&self) -> bool {
-        self.0.update(|count| count.wrapping_add(1));
-        self.0.get() <= FIRST_REQUESTS || self.0.get().is_multiple_of(SAMPLE)
-    }
-}
-
 impl ProxyHint {
-    pub fn observe(&self, client: Client, headers: &HeaderMap, policy: &Policy) {
+    pub fn observe(&self, count: &RequestCount, client: Client, headers: &HeaderMap, policy: &Policy) {
+        let counted = count.0.get();
+        if counted >= FIRST_REQUESTS && !counted.is_multiple_of(SAMPLE) {
+            count.0.set(counted + 1);
+            return;
+        }
         if self.has_warned.load(Relaxed) {
             return;
         }
         let Some(sign) = Sign::of(client, headers, &policy.client) else { return };
+        count.0.set(counted + 1);
         let mut batch = self.batch.lock();
         batch.push(sign);
         if batch.len() == BATCH

@@ -18,7 +18,6 @@ const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
 pub struct Worker {
     pub(super) shared: Arc<Shared>,
     pub(super) capacity: Rc<ThreadCapacity>,
-    pub(super) requests: RequestCount,
     /// Holds the idle connections to apps.
     idle_account: Rc<Account>,
     current: RefCell<Rc<WorkerGeneration>>,
@@ -31,6 +30,7 @@ pub(super) struct WorkerGeneration {
     /// One for each route.
     pub pools: Vec<Rc<Pool>>,
     pub access_log: Option<Rc<AccessLog>>,
+    pub requests: RequestCount,
 }
 
 impl Worker {
@@ -38,7 +38,7 @@ impl Worker {
         let capacity = ThreadCapacity::new(shared.capacity.clone());
         let idle_account = capacity.open_account(None);
         let current = RefCell::new(WorkerGeneration::new(shared.generation.load_full(), &idle_account));
-        Rc::new(Self { shared, capacity, requests: RequestCount::default(), idle_account, current })
+        Rc::new(Self { shared, capacity, idle_account, current })
     }
 
     /// The generation that is in force.
@@ -81,6 +81,6 @@ impl WorkerGeneration {
         let pool = |upstream: &Arc<_>| Rc::new(Pool::new(Arc::clone(upstream), idle_account.clone()));
         let pools = generation.upstreams.iter().map(pool).collect();
         let access_log = generation.access_log.clone().map(Rc::new);
-        Rc::new(Self { generation, pools, access_log })
+        Rc::new(Self { generation, pools, access_log, requests: RequestCount::default() })
     }
 }

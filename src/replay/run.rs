@@ -175,7 +175,7 @@ impl Run {
 
     /// Gives the request back if it has to wait.
     fn decide(&mut self, line: LoggedRequest, ticket: Option<Ticket>, attempt: Attempt) -> Option<Blocked> {
-        let stage = if ticket.is_some() { Stage::AfterHold } else { Stage::Arrival };
+        let stage = ticket.as_ref().map_or(Stage::Arrival, Stage::AfterHold);
         match (self.ask_limiter(&line, stage, attempt), ticket) {
             (Some(Next::Wait(waiter)), ticket) => return Some(Blocked { line, ticket, waiter }),
             (Some(Next::Send(ticket)), None) => self.send(ticket, line),
@@ -190,7 +190,7 @@ impl Run {
     }
 
     /// Tallies all but a wait. `None` if the request goes no further.
-    fn ask_limiter(&mut self, line: &LoggedRequest, stage: Stage, attempt: Attempt) -> Option<Next> {
+    fn ask_limiter(&mut self, line: &LoggedRequest, stage: Stage<'_>, attempt: Attempt) -> Option<Next> {
         if !line.reached_the_rules {
             return None;
         }
@@ -202,7 +202,7 @@ impl Run {
             return None;
         }
 
-        let is_retry = stage == Stage::AfterHold || matches!(attempt, Attempt::Retry(_));
+        let is_retry = matches!(stage, Stage::AfterHold(_)) || matches!(attempt, Attempt::Retry(_));
         let admission = limiter.admission(
             &facts,
             stage,

@@ -171,7 +171,7 @@ impl Tally {
         &mut self,
         facts: &Facts<'_>,
         client: Client,
-        stage: Stage,
+        stage: Stage<'_>,
         decision: &Decision<'_, '_>,
         limiter: &Limiter,
     ) {
@@ -189,7 +189,7 @@ impl Tally {
                 own.peak = own.peak.max(((balance.size - balance.remaining) * 100).div_ceil(balance.size) as u8);
             }
         }
-        if stage == Stage::Arrival {
+        if let Stage::Arrival = stage {
             self.note_request(client, decision.time);
         }
         if decision.outcome == Outcome::Refused {

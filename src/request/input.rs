@@ -86,6 +86,20 @@ pub fn parameter<'a>(query: &'a str, name: &str) -> impl Iterator<Item = (Likene
     })
 }
 
+/// Of the values found for a name, those that an app may take as its one value.
+///
+/// JavaScript uses a list of one as that one. A longer list, or one beside a plain value, is something else.
+pub fn plain_values<T>(found: impl Iterator<Item = (Likeness, T)>) -> impl Iterator<Item = T> {
+    let mut found = found.peekable();
+    let first = found.next();
+    let is_alone = found.peek().is_none();
+    first
+        .into_iter()
+        .chain(found)
+        .filter(move |(likeness, _)| is_alone || *likeness != Likeness::Subscript)
+        .map(|(_, value)| value)
+}
+
 /// The methods that a request's headers ask the app to take instead of its own.
 pub fn method_overrides(headers: &HeaderMap) -> impl Iterator<Item = &HeaderValue> {
     METHOD_OVERRIDES.iter().flat_map(|name| header(headers, name)).map(|(_, line)| line)

@@ -90,7 +90,7 @@ impl KeyPart {
         match self {
             Self::Header(name) => self.one_value(lines(name)),
             Self::Bearer => self.one_value(lines(&header::AUTHORIZATION)),
-            Self::Query(name) => self.one_value(facts.query(name).map(|(_, value)| match value {
+            Self::Query(name) => self.one_value(input::plain_values(facts.query(name)).map(|value| match value {
                 Cow::Borrowed(text) => text.as_bytes().into(),
                 Cow::Owned(text) => text.into_bytes().into(),
             })),

@@ -123,6 +123,17 @@ impl Table {
         })
     }
 
+    /// The longest that a key takes to recover by any of the present numbers, debts and bans aside.
+    pub(super) fn longest_period(&self) -> Span {
+        self.meters
+            .read()
+            .iter()
+            .filter(|known| known.current)
+            .map(|known| known.meter.period())
+            .max()
+            .unwrap_or_default()
+    }
+
     pub fn keys(&self) -> usize {
         self.len.load(Relaxed)
     }
@@ -158,7 +169,7 @@ impl Table {
     }
 
     /// Records keep the wall clock's time, which fixed windows are aligned to and the state file is
-    /// written in. So when that clock is set they move with it, and every key has just what it had.
+    /// written in. So when that clock is set they move with it, and only a fixed window can end by that.
     #[cold]
     fn restate(&self, shard: &mut Shard, now: Timestamp) {
         let from = shard.time(now);

@@ -125,8 +125,7 @@ fn several_keys_of_one_table_are_charged_together_even_in_one_shard() {
 #[test]
 fn a_step_of_the_wall_clock_refills_nothing_and_moves_only_the_calendar() {
     let noon = START + 12 * HOUR;
-    for (wall, until_midnight) in
-        [(noon + 15 * HOUR, 21 * HOUR), (noon - 13 * HOUR, HOUR), (noon - 400 * DAY, 12 * HOUR)]
+    for (wall, until_midnight) in [(noon + 9 * HOUR, 3 * HOUR), (noon - 13 * HOUR, HOUR), (noon - 400 * DAY, 12 * HOUR)]
     {
         let handles = [fixed("4/day"), bucket("4/day", 4, 1), Meter::Window(Window { count: 4, period: DAY })]
             .map(|meter| handle("a", 10, meter));
@@ -146,5 +145,15 @@ fn a_step_of_the_wall_clock_refills_nothing_and_moves_only_the_calendar() {
                 [CheckStatus::Pass, CheckStatus::Exhausted]
             );
         }
+    }
+}
+
+#[test]
+fn a_step_into_the_next_day_ends_only_a_fixed_window() {
+    for (meter, remaining) in [(fixed("4/day"), 4), (bucket("4/day", 4, 4), 0), (bucket("4/day", 4, 1), 0)] {
+        let handle = handle("a", 10, meter);
+        status(charge(&handle, 1, 4), START);
+        handle.table.set_step(Offset::between(START, START + 30 * HOUR), START);
+        assert_eq!(handle.balance(Key(1), START).remaining, remaining);
     }
 }

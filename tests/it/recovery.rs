@@ -145,3 +145,47 @@ fn an_error_that_the_probe_does_not_share_is_logged_once_and_starts_no_outage() 
     let log = node.process.output();
     assert_eq!((log.matches("refuses some commands").count(), log.matches("is not usable").count()), (1, 0));
 }
+
+#[test]
+#[ignore = "needs redis-server"]
+fn limits_are_shared_again_after_slots_have_moved() {
+    let app = App::start();
+    let (shards, url) = Redis::cluster(0);
+    let nodes = nodes(&app, &url, "rule.a = { limit = '5/day', key = 'bearer' }");
+    wait_for_store(&nodes, true);
+    // The first server keeps its first slot, and loses that of the nodes' markers.
+    let marker = shards[0].ask::<Vec<String>>("KEYS *:node:*").remove(0);
+    let slot: u16 = shards[0].ask(&format!("CLUSTER KEYSLOT {marker}"));
+    let new_owner: String = shards[1].ask("CLUSTER MYID");
+    shards[1].ask::<()>(&format!("CLUSTER SETSLOT {slot} NODE {new_owner}"));
+    shards[1].ask::<()>("CLUSTER BUMPEPOCH");
+    eventually("the nodes have markers in another slot", || {
+        let markers: Vec<String> = shards[0].ask("KEYS *:node:*");
+        markers.iter().filter(|name| shards[0].ask::<u16>(&format!("CLUSTER KEYSLOT {name}")) != slot).count() == 2
+    });
+    for key in 0..20 {
+        assert_eq!(nodes.iter().map(|node| node.passes(9, &as_key(key))).sum::<usize>(), 5);
+    }
+    assert!(!nodes[0].process.output().contains("is not usable"));
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_node_that_stops_as_redis_comes_back_first_sends_all_that_it_counted() {
+    let (app, redis) = (App::start(), Redis::start());
+    let [node, _] = nodes(&app, &redis.url(), BANNING);
+    redis.ask::<()>("CONFIG SET maxmemory 1");
+    node.process.wait_for("is not usable");
+    let mut wire = connect(node.address);
+    for key in 0..1500 {
+        wire.ask(&as_key(key));
+    }
+    redis.ask::<()>("CONFIG SET maxmemory 0");
+    let counted = || redis.ask::<Vec<String>>("KEYS *:a:*").len();
+    let started = std::time::Instant::now();
+    while counted() == 0 {
+        assert!(started.elapsed() < TIMEOUT);
+    }
+    node.stop(Signal::TERM);
+    assert_eq!(counted(), 1500);
+}

@@ -62,7 +62,7 @@ fn a_pause_of_the_node_itself_is_no_failure_of_redis() {
 fn invented_keys_are_counted_in_memory_once_a_node_has_made_its_share() {
     let (app, redis) = (App::start(), Redis::start());
     let config = format!(
-        "store = {{ redis = '{}', timeout = '20s', max_keys = 100 }}; rule.a = {{ limit = '3/day', key = 'bearer' }}",
+        "store = {{ redis = '{}', timeout = '20s', max_keys = 100 }}; rule.a = {{ limit = '3/day', key = 'bearer', tier.t = {{ keys = 'quick', limit = '99/s' }} }}",
         redis.url()
     );
     let [flooded, other] = [(); 2].map(|()| Proxy::before(&app, &config));
@@ -71,6 +71,12 @@ fn invented_keys_are_counted_in_memory_once_a_node_has_made_its_share() {
     let mut wire = connect(flooded.address);
     for number in 0..1000 {
         assert_eq!(wire.ask(&as_key(&number.to_string())).status(), 200);
+    }
+    // A tier's short period does not end the rule's.
+    pause(2100);
+    flooded.status(&as_key("quick"));
+    for number in 1000..1100 {
+        wire.ask(&as_key(&number.to_string()));
     }
     assert!((100..=110).contains(&counted_keys(&redis)), "{}", counted_keys(&redis));
     assert_eq!(count(&at_once(20, |_| flooded.status(&as_key("late"))), 200), 3);

@@ -196,20 +196,21 @@ fn days_the_access_log_and_the_file_follow_a_step_of_the_wall_clock() {
          rule.ban = {{ limit = '1/min', ban_for = '1h', match.path = '/ban' }}",
         app.address
     ));
-    // The clock is first set to about noon, and then to six in the morning two days later.
-    let to_noon = 43_200 - jiff::Timestamp::now().as_second() % 86_400;
-    let later = format!("{:+}", to_noon + 42 * 3600);
+    // The clock is first set to about noon, and then to six in the evening.
+    // A minute more keeps the log's hour clear of rounding.
+    let to_noon = 43_260 - jiff::Timestamp::now().as_second() % 86_400;
+    let later = format!("{:+}", to_noon + 6 * 3600);
     let proxy = Proxy::launch(&mut crate::peers::with_fake_clock(folder.path(), &format!("{to_noon:+}")), folder);
     assert_eq!(proxy.passes(2, "GET /day"), 1);
     fs::write(proxy.path("next"), &later).and_then(|()| fs::rename(proxy.path("next"), proxy.path("clock"))).unwrap();
     eventually("the day ends at the new midnight", || {
-        (64_000..=64_801).contains(&proxy.ask("GET /day").number("retry-after"))
+        (21_000..=21_601).contains(&proxy.ask("GET /day").number("retry-after"))
     });
     assert_eq!(proxy.passes(2, "GET /ban"), 1);
 
     let folder = proxy.stop(Signal::TERM);
     let log = fs::read_to_string(folder.path().join("access")).unwrap();
-    assert!(log.lines().last().unwrap().contains("T06:0"), "{log}");
+    assert!(log.lines().last().unwrap().contains("T18:0"), "{log}");
     let proxy = Proxy::launch(&mut crate::peers::with_fake_clock(folder.path(), &later), folder);
     assert!((3000..=3600).contains(&proxy.ask("GET /ban").number("retry-after")));
     assert_eq!(proxy.status("GET /day"), 429);

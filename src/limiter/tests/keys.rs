@@ -100,7 +100,7 @@ fn each_value_of_a_cookie_is_charged_up_to_four() {
     assert_eq!([(); 3].map(|()| passes(3, "s=z")), [true, true, false], "the refusal was free");
     let keys = |line| request(1, line).keys(&limiter).map(|keys| keys.len());
     assert_eq!(keys("GET /"), Some(0));
-    assert_eq!(keys("GET / cookie:s=;s=a;s=a cookie:s=b;S=c;s[]=d"), Some(4));
+    assert_eq!(keys("GET / cookie:s=;s=a;s=a cookie:s=b;S=c;s=d;s[]=e"), Some(4));
     assert_eq!(keys("GET / cookie:s=a;s=b;s=c;s=d;s=e"), None);
 }
 
@@ -131,7 +131,10 @@ fn a_name_counts_in_every_spelling_and_excepts_in_none_that_is_odd() {
 
     let by_key = limiter("rule.a = { limit = '1/s', key = 'query:key' }");
     assert_eq!(request(1, "GET /?key=decoy&key%00=real").keys(&by_key), None);
-    assert_eq!(request(1, "GET /?KEY%00=real").keys(&by_key), request(2, "GET /?key=real").keys(&by_key));
+    for line in ["GET /?KEY%00=real", "GET /?key[]=real", "GET /?key=real&key[x]=1"] {
+        assert_eq!(request(1, line).keys(&by_key), request(2, "GET /?key=real").keys(&by_key), "{line}");
+    }
+    assert_eq!(request(1, "GET /?key[]=1&key[]=2").keys(&by_key), request(1, "GET /").keys(&by_key));
 }
 
 #[test]
@@ -162,7 +165,7 @@ fn a_tier_lists_values_of_the_keys_first_part_that_is_one() {
     assert_eq!(tier("'cookie:s'", "pro", "GET / cookie:s=pro;s=free"), [true, false]);
     // A listed value keeps its tier in each of its readings.
     assert_eq!(tier("'cookie:s'", "a b", "GET / cookie:s=a%20b"), [true, true]);
-    assert_eq!(tier("'bearer'", "eyJh.eyJi.YQ==", "GET / authorization:Bearer+eyJh.eyJi.YQ=="), [true]);
+    assert_eq!(tier("'bearer'", "eyJhbGciOjF9.e30.YQ==", "GET / authorization:Bearer+eyJhbGciOjF9.e30.YQ=="), [true]);
 }
 
 #[test]

@@ -186,8 +186,11 @@ impl<'a> World<'a> {
             passed.ticket.on_end_at(now);
         } else if !passed.ticket.is_complete() {
             assert!(
-                passed.claims.iter().all(|claim| !claim.rule.config.counts_requests_in_flight()),
-                "a hold takes no place"
+                passed
+                    .claims
+                    .iter()
+                    .all(|claim| !(claim.rule.config.counts_requests_in_flight() && claim.rule.config.key.is_global())),
+                "a hold takes no place from others"
             );
             self.coverage.decided_after_a_hold += 1;
             passed.ticket.on_hold_end();
@@ -251,9 +254,11 @@ impl<'a> World<'a> {
     ) -> Option<Span> {
         let deadline = if let Attempt::Retry(waiter) = &attempt { Some(waiter.deadline) } else { None };
         let mut claims = request.claims(&limiter).unwrap();
-        claims.retain(|claim| earlier.is_none() || claim.rule.config.counts_requests_in_flight());
+        if let Some(earlier) = &earlier {
+            claims.retain(|claim| earlier.claims.iter().all(|granted| granted.account() != claim.account()));
+        }
         let before = snapshot(&claims, now);
-        let stage = if earlier.is_some() { Stage::AfterHold } else { Stage::Arrival };
+        let stage = earlier.as_ref().map_or(Stage::Arrival, |earlier| Stage::AfterHold(&earlier.ticket));
         let (verdict, claims) = request.decide(&limiter, stage, now, attempt);
         if !matches!(verdict, Seen::Pass(_)) {
             assert_eq!(snapshot(&claims, now), before, "a refusal or a wait is free");

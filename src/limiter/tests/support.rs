@@ -78,7 +78,13 @@ impl Request {
         Some(self.claims(limiter)?.iter().map(|claim| claim.key).collect())
     }
 
-    pub fn decide(&self, limiter: &Limiter, stage: Stage, now: Timestamp, attempt: Attempt) -> (Seen, Vec<SeenClaim>) {
+    pub fn decide(
+        &self,
+        limiter: &Limiter,
+        stage: Stage<'_>,
+        now: Timestamp,
+        attempt: Attempt,
+    ) -> (Seen, Vec<SeenClaim>) {
         let facts = self.facts(limiter);
         let mut admission =
             limiter.admission(&facts, stage, || now, |claims, rule| Claim::add(claims, rule, &facts)).ok().unwrap();

@@ -7,14 +7,14 @@ use memchr::{memchr, memmem};
 use percent_encoding::percent_decode;
 use smallvec::SmallVec;
 
-use super::{MAX_VALUES, TooManyValues, Values, credentials::add_token, parameter_likeness};
+use super::{Likeness, MAX_VALUES, TooManyValues, Values, credentials::add_token, parameter_likeness, plain_values};
 
 /// The readings of every value of the cookie `name`. Apps differ on which value they take.
 pub fn cookie<'a>(headers: &'a HeaderMap, name: &str) -> Result<Values<'a>, TooManyValues> {
     let mut spellings = SmallVec::<[&[u8]; MAX_VALUES]>::new();
     for line in headers.get_all(COOKIE) {
         let line = line.as_bytes().trim_ascii();
-        for spelling in between_semicolons(line, name).chain(between_spaces(line, name)) {
+        for spelling in plain_values(between_semicolons(line, name)).chain(between_spaces(line, name)) {
             if spelling.is_empty() || spellings.contains(&spelling) {
                 continue;
             }
@@ -49,14 +49,13 @@ fn add_decodings<'a>(values: &mut Values<'a>, spelling: &'a [u8]) -> Result<(), 
 }
 
 /// The values as nearly all apps find them. Older ones also decode the names.
-fn between_semicolons<'a>(line: &'a [u8], name: &str) -> impl Iterator<Item = &'a [u8]> {
+fn between_semicolons<'a>(line: &'a [u8], name: &str) -> impl Iterator<Item = (Likeness, &'a [u8])> {
     line.split(|&byte| byte == b';').filter_map(|pair| {
         let (found, value) = pair.split_at(memchr(b'=', pair)?);
-        let is_named = |found: &[u8]| parameter_likeness(found, name).is_some();
-        let is_it = is_named(trim(found))
-            || is_named(found.trim_ascii_start())
-            || is_named(&Cow::from(percent_decode(trim(found))));
-        is_it.then_some(&value[1..])
+        let likeness = parameter_likeness(trim(found), name)
+            .or_else(|| parameter_likeness(found.trim_ascii_start(), name))
+            .or_else(|| parameter_likeness(&Cow::from(percent_decode(trim(found))), name))?;
+        Some((likeness, &value[1..]))
     })
 }
 
@@ -67,10 +66,18 @@ fn between_spaces<'a>(line: &'a [u8], name: &str) -> impl Iterator<Item = &'a [u
             return None;
         }
         let rest = line[at + name.len()..].trim_ascii_start().strip_prefix(b"=")?.trim_ascii_start();
-        let length = quoted_length(rest).or_else(|| rest.iter().position(is_separator)).unwrap_or(rest.len());
+        let length = quoted_length(rest)
+            .unwrap_or_else(|| rest.iter().take_while(|&&byte| is_word_byte(byte) || b"=[]".contains(&byte)).count());
         let (value, after) = rest.split_at(length);
-        (after.first().is_none_or(is_separator) && !starts_with_bare_word(after)).then_some(value)
+        // Scripts store `Basic dXNlcg==` as it is. Its first word is nobody's session, and would be everybody's key.
+        let is_scheme = value.eq_ignore_ascii_case(b"basic") || value.eq_ignore_ascii_case(b"bearer");
+        (after.first().is_none_or(is_separator) && !starts_with_bare_word(after) && !is_scheme).then_some(value)
     })
+}
+
+/// Whether `SimpleCookie` takes it in a name, or in a value without quotes.
+fn is_word_byte(byte: u8) -> bool {
+    byte.is_ascii_graphic() && !br#""\;=[]"#.contains(&byte)
 }
 
 fn is_separator(byte: &u8) -> bool {
@@ -94,8 +101,8 @@ fn starts_with_bare_word(text: &[u8]) -> bool {
     const FLAGS: [&[u8]; 3] = [b"secure", b"httponly", b"partitioned"];
     let text = text.trim_ascii_start();
     let (word, after) = text.split_at(text.iter().position(is_separator).unwrap_or(text.len()));
-    !word.is_empty()
-        && word.iter().all(|byte| byte.is_ascii_alphanumeric() || b"%+,-./:_".contains(byte))
+    word.first().is_some_and(|&first| first != b'$')
+        && word.iter().copied().all(is_word_byte)
         && !after.trim_ascii_start().starts_with(b"=")
         && !FLAGS.iter().any(|flag| word.eq_ignore_ascii_case(flag))
 }

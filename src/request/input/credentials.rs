@@ -9,7 +9,7 @@ use base64::{
         general_purpose::{STANDARD, URL_SAFE_NO_PAD},
     },
 };
-use memchr::memchr_iter;
+use memchr::{memchr_iter, memmem};
 
 use super::{MAX_VALUES, TooManyValues, Values};
 
@@ -74,7 +74,7 @@ pub(super) fn add_token<'a>(
     listed_as: &[u8],
 ) -> Result<(), TooManyValues> {
     match signature_start(&value) {
-        Some(start) if URL_SAFE_NO_PAD.decode(&value[start..]).is_err() => {
+        Some(start) if URL_SAFE_NO_PAD.decode(&value[start..]).is_err() && has_jwt_header(&value) => {
             let (signed, signature) = value.split_at(start);
             for decoded in decodings(signature, UrlSafe::Read)? {
                 values.add([signed, URL_SAFE_NO_PAD.encode(decoded).as_bytes()].concat().into(), listed_as);
@@ -85,7 +85,7 @@ pub(super) fn add_token<'a>(
     Ok(())
 }
 
-/// `None` unless the value is a JWT.
+/// `None` unless the value has the shape of a JWT.
 fn signature_start(value: &[u8]) -> Option<usize> {
     // These are how `{` and the next character of a JSON object begin in Base64.
     if !value.starts_with(b"ey") && !value.starts_with(b"ew") {
@@ -96,6 +96,12 @@ fn signature_start(value: &[u8]) -> Option<usize> {
         [Some(_), Some(second), None] => Some(second + 1),
         _ => None,
     }
+}
+
+/// Tells a JWT from a name such as `ewa.k.01`.
+fn has_jwt_header(value: &[u8]) -> bool {
+    let header = value.split(|&byte| byte == b'.').next().unwrap_or_default();
+    decodings(header, UrlSafe::Read).is_ok_and(|all| all.iter().any(|json| memmem::find(json, br#""alg""#).is_some()))
 }
 
 /// A user and password in the usual spelling. Some APIs take a key of their own here, which stays as it is.

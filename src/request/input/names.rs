@@ -14,6 +14,8 @@ pub enum Likeness {
     Same,
     /// Some apps do. That is enough to count a request, and never to except one.
     Possible,
+    /// As the last, but it is read as a part of a list or table of that name.
+    Subscript,
 }
 
 /// `None` if no app reads the query parameter or cookie `found` as `name`.
@@ -28,9 +30,11 @@ pub fn parameter_likeness(found: &[u8], name: &str) -> Option<Likeness> {
         return Some(Likeness::Same);
     }
     let rest = &rest[..memchr(0, rest).unwrap_or(rest.len())];
-    let is_subscript = rest.starts_with(b"[") && rest.contains(&b']');
+    if rest.starts_with(b"[") && rest.contains(&b']') {
+        return Some(Likeness::Subscript);
+    }
     // PHP ignores what follows the last subscript.
-    (rest.is_empty() || is_subscript || name.ends_with(']')).then_some(Likeness::Possible)
+    (rest.is_empty() || name.ends_with(']')).then_some(Likeness::Possible)
 }
 
 /// Whether an app may read the header `found` as `name`. Both are in lower case.

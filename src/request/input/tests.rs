@@ -41,21 +41,30 @@ fn a_plain_value_has_one_reading_which_is_itself() {
         ("s=s%3Aabc.d%2Be", "s:abc.d+e"),
         ("s=\"abc\"", "abc"),
         ("s={\"a\":1}", "{\"a\":1}"),
-        ("s=eyJh.eyJi.YQ", "eyJh.eyJi.YQ"),
+        ("s=eyJhbGciOjF9.e30.YQ", "eyJhbGciOjF9.e30.YQ"),
     ] {
         assert_eq!(readings(cookie(&cookies(line.as_bytes()), "s")), [expected.as_bytes()], "{line}");
     }
-    for line in
-        ["Bearer YWJj==", "Bearer a.b.c=", "Bearer eyJh.eyJi.YQ", "Basic YTpiYw==", "Basic sk_live-1", "Token a", "k"]
-    {
+    for line in [
+        "Bearer YWJj==",
+        "Bearer a.b.c=",
+        "Bearer eyJhbGciOjF9.e30.YQ",
+        "Basic YTpiYw==",
+        "Basic sk_live-1",
+        "Token a",
+        "ewa.k.user1",
+        "k",
+    ] {
         assert_eq!(readings(authorization(line.as_bytes())), [line.as_bytes()], "{line}");
     }
 }
 
 #[test]
 fn two_people_share_no_reading() {
-    let [one, other] = ["s=Ann Lee", "s=Ann Wu"].map(|line| readings(cookie(&cookies(line.as_bytes()), "s")));
-    assert!(one.iter().all(|reading| !other.contains(reading)), "{one:?}");
+    for line in ["s=Ann N", r#"s={"id": N}"#, "s=Token N|abc", "s=Basic N==", "s=N; s[theme]=dark"] {
+        let [one, other] = ["1", "2"].map(|who| readings(cookie(&cookies(line.replace('N', who).as_bytes()), "s")));
+        assert!(one.iter().all(|reading| !other.contains(reading)), "{line}");
+    }
 }
 
 #[test]
@@ -63,8 +72,14 @@ fn the_spellings_of_a_credential_have_the_plain_one_among_their_readings() {
     for line in [r#"s="\141bc""#, r#"s="\a\bc""#, "s=%61bc", "a=1 s=abc b=2", "s = abc\u{a0}", "S=abc", "%73=abc"] {
         assert!(readings(cookie(&cookies(line.as_bytes()), "s")).contains(&b"abc".to_vec()), "{line}");
     }
-    for token in ["eyJh.eyJi.-_8=", "eyJh.eyJi.-_9", "eyJh.eyJi.+/8", "eyJh.eyJi.-!_8====", "eyJh.eyJi.-_8=more"] {
-        let expected = b"eyJh.eyJi.-_8".to_vec();
+    for token in [
+        "eyJhbGciOjF9.e30.-_8=",
+        "eyJhbGciOjF9.e30.-_9",
+        "eyJhbGciOjF9.e30.+/8",
+        "eyJhbGciOjF9.e30.-!_8====",
+        "eyJhbGciOjF9.e30.-_8=more",
+    ] {
+        let expected = b"eyJhbGciOjF9.e30.-_8".to_vec();
         assert!(readings(bearer(format!("bearer  {token}").as_bytes())).contains(&expected), "{token}");
         assert!(readings(cookie(&cookies(format!("s={token}").as_bytes()), "s")).contains(&expected), "{token}");
     }
@@ -142,8 +157,8 @@ fn cookie_readings(line: &str) -> Option<Vec<Vec<u8>>> {
     cookie(&cookies(line.as_bytes()), "a_b").ok().map(|values| readings(Ok(values)))
 }
 
-/// The first string in a value that may be an array.
-const PHP_VALUE: &str = "function value($v) { while (is_array($v)) $v = reset($v); return bin2hex((string) $v); }";
+/// An array is not a key's value.
+const PHP_VALUE: &str = "function value($v) { return is_array($v) ? '' : bin2hex($v); }";
 
 #[test]
 #[ignore = "needs php"]
@@ -155,7 +170,8 @@ fn queries_that_php_reads_as_one_value_share_a_budget() {
     let script = "while ($line = fgets(STDIN)) { parse_str(rtrim($line), $q); echo value($q['a_b'] ?? ''), PHP_EOL; }";
     let values = read_by("php", &["-r", &format!("{PHP_VALUE} {script}")], &inputs);
     assert_one_budget(&inputs, &values, |query| {
-        let mut found: Vec<Vec<u8>> = parameter(query, "a_b").map(|(_, value)| value.into_owned().into()).collect();
+        let mut found: Vec<Vec<u8>> =
+            plain_values(parameter(query, "a_b")).map(|value| value.into_owned().into()).collect();
         found.dedup();
         (found.len() < 2).then_some(found)
     });

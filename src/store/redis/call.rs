@@ -116,7 +116,7 @@ pub async fn run_in_turn(
             for ((charge, state), sent) in charges.iter().zip(states).zip(sent) {
                 let (result, is_new) = keep_copy(charge, state, sent.map(|sent| sent.change), redis_now);
                 if is_new && operation != Operation::Read {
-                    session.new_keys.count(charge.handle, now);
+                    session.new_keys.count(&charge.handle.table, now);
                 }
                 results.push(result);
             }

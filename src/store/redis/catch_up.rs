@@ -1,6 +1,7 @@
 //! Sending Redis what this node has counted without it, for the keys that make no further request.
 
 use std::{
+    mem,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -44,20 +45,24 @@ pub async fn run(session: Arc<Session>) {
 
 /// Sends every change whose server is up.
 pub async fn send_changes(session: &Session) {
+    let _only_pass = session.catching_up.lock().await;
     let tables = session.tables.lock().clone();
     for table in tables {
         if !table.changed.swap(false, Relaxed) {
             continue;
         }
+        let mut keys = Vec::new();
         for shard in table.shards() {
-            let mut keys = Vec::new();
             for &(key, change) in &shard.lock().changes {
                 if change.presence != Presence::Withheld {
                     keys.push(key);
                 }
             }
-            send_keys(session, &table, &keys).await;
+            if keys.len() >= BATCH {
+                send_keys(session, &table, &mem::take(&mut keys)).await;
+            }
         }
+        send_keys(session, &table, &keys).await;
     }
 }
 
@@ -87,7 +92,7 @@ fn handle_to_send(session: &Session, table: &Arc<Table>, key: Key) -> Option<Tab
     let mut shard = table.shard_of(hash).lock();
     let handle = TableHandle::of_meter(table, shard.record(hash, key)?.read(|record| record.meter));
     let Some((_, change)) = shard.changes.find_mut(hash, |(known, _)| *known == key) else { return Some(handle) };
-    if change.presence == Presence::New && !session.new_keys.has_room(&handle, session.clock.now()) {
+    if change.presence == Presence::New && !session.new_keys.has_room(table, session.clock.now()) {
         change.presence = Presence::Withheld;
     }
     (change.presence != Presence::Withheld).then_some(handle)

@@ -259,7 +259,7 @@ async fn is_withheld(session: &Session, handle: &TableHandle, key: Key, now: Tim
     };
     match presence() {
         Some(Presence::Known) => false,
-        _ if session.new_keys.has_room(handle, now) => false,
+        _ if session.new_keys.has_room(&handle.table, now) => false,
         Some(Presence::New | Presence::Withheld) => true,
         // Another node may have made it, or this one before it was evicted here.
         None => {

@@ -58,11 +58,11 @@ pub fn ban_changes_name(prefix: &str) -> String {
     format!("{prefix}:{VERSION}:{{{}}}:changes", bans_name(prefix))
 }
 
-/// A node's marker, in one of these slots.
-pub fn marker_name(prefix: &str, slots: &RangeInclusive<u16>, node_id: u64) -> String {
+/// The name of a node's marker, and which of these slots it is in.
+pub fn marker(prefix: &str, slots: &RangeInclusive<u16>, node_id: u64) -> (String, u16) {
     // Every slot is that of some number with up to six digits.
     let tag = (0..1_000_000).find(|tag: &u32| slots.contains(&slot_of(&tag.to_string()))).unwrap_or_default();
-    format!("{prefix}:{VERSION}:{{{tag}}}:node:{node_id:016x}")
+    (format!("{prefix}:{VERSION}:{{{tag}}}:node:{node_id:016x}"), slot_of(&tag.to_string()))
 }
 
 pub fn slot_of_key(key: Key) -> u16 {

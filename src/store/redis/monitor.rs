@@ -4,7 +4,11 @@ use std::{
     collections::HashMap,
     hash::BuildHasher,
     ops::RangeInclusive,
-    sync::{Arc, atomic::Ordering::Relaxed, mpsc},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc,
+    },
     time::Duration,
 };
 
@@ -45,8 +49,11 @@ pub struct Monitor {
 
 struct Marker {
     name: String,
+    slot: u16,
     /// The last round that the server took. If it has an earlier one after an outage, it has lost data.
     round: u64,
+    /// Set from then until the server is back.
+    has_lost_data: AtomicBool,
     was_full: bool,
 }
 
@@ -55,7 +62,6 @@ struct Finding {
     /// `None` if the one that requests use has passed.
     new_connection: Option<Arc<Connection>>,
     clock_offset: Offset,
-    has_lost_data: bool,
 }
 
 impl Monitor {
@@ -112,7 +118,8 @@ impl Monitor {
     async fn probe_all(&mut self, servers: &Servers) -> bool {
         let each = servers.each();
         for (slots, _) in &each {
-            if !self.markers.contains_key(slots.start()) {
+            // Resharding can move a marker's slot to another server.
+            if !self.markers.get(slots.start()).is_some_and(|marker| slots.contains(&marker.slot)) {
                 self.markers.insert(*slots.start(), self.new_marker(slots));
             }
         }
@@ -129,7 +136,10 @@ impl Monitor {
                 Ok(finding) => {
                     marker.round = self.round;
                     marker.was_full = false;
-                    bring_back(session, servers, server, finding).await;
+                    if let Some(connection) = finding.new_connection {
+                        let has_lost_data = marker.has_lost_data.swap(false, Relaxed);
+                        bring_back(session, servers, server, connection, has_lost_data).await;
+                    }
                 }
                 Err(error) => marker.was_full = error.code() == Some("OOM"),
             }
@@ -138,27 +148,26 @@ impl Monitor {
     }
 
     fn new_marker(&self, slots: &RangeInclusive<u16>) -> Marker {
-        Marker {
-            name: layout::marker_name(&self.session.config.prefix, slots, self.node_id),
-            round: 0,
-            was_full: false,
-        }
+        let (name, slot) = layout::marker(&self.session.config.prefix, slots, self.node_id);
+        Marker { name, slot, round: 0, has_lost_data: false.into(), was_full: false }
     }
 
     /// A failure starts an outage at once, without waiting for the other servers' probes.
     async fn probe(&self, server: &Server, marker: &Marker) -> RedisResult<Finding> {
         let session = &self.session;
         let result = with_timeout(2 * background_timeout(&session.config), self.try_probe(server, marker)).await;
-        result.inspect_err(|error| {
+        if let Err(error) = &result {
             session.count_error();
-            session.begin_outage(server, error);
-        })
+            if !session.note_redirection(error) {
+                session.begin_outage(server, error);
+            }
+        }
+        result
     }
 
     async fn try_probe(&self, server: &Server, marker: &Marker) -> RedisResult<Finding> {
         let session = &self.session;
         let config = &session.config;
-        let mut has_lost_data = false;
         let mut new_connection = None;
         let connection = match server.connection.load_full() {
             Some(connection) => connection,
@@ -169,7 +178,7 @@ impl Monitor {
                 let allowed = if was_down { config.timeout.into() } else { background_timeout(config) };
                 let kept: Option<u64> =
                     with_timeout(allowed, connection.query(redis::cmd("GET").arg(&marker.name))).await?;
-                has_lost_data = kept.unwrap_or(0) < marker.round;
+                marker.has_lost_data.fetch_or(kept.unwrap_or(0) < marker.round, Relaxed);
                 call::load_script(session, &connection).await?;
                 new_connection.insert(connection).clone()
             }
@@ -183,18 +192,19 @@ impl Monitor {
         let sent = session.clock.now();
         let redis_time: u64 = with_timeout(background_timeout(config), connection.query(&command)).await?;
         // That overstates the offset by the trip there, so a copy of a key recovers early, never late.
-        Ok(Finding {
-            new_connection,
-            clock_offset: Offset::between(sent, Timestamp::from_micros(redis_time)),
-            has_lost_data,
-        })
+        Ok(Finding { new_connection, clock_offset: Offset::between(sent, Timestamp::from_micros(redis_time)) })
     }
 }
 
-/// Lets requests use a server that has passed its probe, if they do not already.
-async fn bring_back(session: &Session, servers: &Servers, server: &Arc<Server>, finding: Finding) {
-    let Some(connection) = finding.new_connection else { return };
-    if finding.has_lost_data {
+/// Lets requests use a server that has passed its probe.
+async fn bring_back(
+    session: &Session,
+    servers: &Servers,
+    server: &Arc<Server>,
+    connection: Arc<Connection>,
+    has_lost_data: bool,
+) {
+    if has_lost_data {
         tracing::warn!(
             "Redis at {} has lost data; it is given the counts and bans that this node last saw",
             server.address

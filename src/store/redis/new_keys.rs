@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use crate::{
     algorithm::{MINUTE, SECOND, Timestamp},
-    store::TableHandle,
+    store::Table,
 };
 
 /// By the rule's name.
@@ -14,7 +14,7 @@ use crate::{
 pub struct NewKeys(Mutex<HashMap<String, Period>>);
 
 struct Period {
-    started: Timestamp,
+    ends: Timestamp,
     made: usize,
     /// The table's count when the period started.
     evictions: u64,
@@ -26,9 +26,8 @@ impl NewKeys {
     ///
     /// A table that evicts nothing holds every live key that this node has made, which is bound enough.
     /// So clients whose keys often expire and come back do not use the room up.
-    pub fn has_room(&self, handle: &TableHandle, now: Timestamp) -> bool {
-        let table = &handle.table;
-        self.with_period(handle, now, |period| {
+    pub fn has_room(&self, table: &Table, now: Timestamp) -> bool {
+        self.with_period(table, now, |period| {
             if period.made < table.max_keys.load(Relaxed) || table.evictions() == period.evictions {
                 return true;
             }
@@ -43,20 +42,20 @@ impl NewKeys {
         })
     }
 
-    pub fn count(&self, handle: &TableHandle, now: Timestamp) {
-        self.with_period(handle, now, |period| period.made += 1);
+    pub fn count(&self, table: &Table, now: Timestamp) {
+        self.with_period(table, now, |period| period.made += 1);
     }
 
-    fn with_period<T>(&self, handle: &TableHandle, now: Timestamp, work: impl FnOnce(&mut Period) -> T) -> T {
-        let table = &handle.table;
-        let start = |logged_at| Period { started: now, made: 0, evictions: table.evictions(), logged_at };
+    fn with_period<T>(&self, table: &Table, now: Timestamp, work: impl FnOnce(&mut Period) -> T) -> T {
+        // It is the longest of any tier's, and a key outlives its counts by a second.
+        let ends = || now + table.longest_period() + SECOND;
+        let start = |logged_at| Period { ends: ends(), made: 0, evictions: table.evictions(), logged_at };
         let mut periods = self.0.lock();
         let period = match periods.get_mut(&table.name) {
             Some(period) => period,
             None => periods.entry(table.name.clone()).or_insert_with(|| start(None)),
         };
-        // A key outlives its counts by a second.
-        if now >= period.started + handle.meter.period() + SECOND {
+        if now >= period.ends {
             *period = start(period.logged_at);
         }
         work(period)

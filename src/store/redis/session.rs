@@ -51,6 +51,8 @@ pub struct Session {
     pub new_keys: NewKeys,
     /// The tables may have changes that Redis could take now.
     pub has_changes: Notify,
+    /// Held while they are being sent, so that the last pass does not end before one that is under way.
+    pub catching_up: tokio::sync::Mutex<()>,
     /// From the start of any server's outage until all are back, and have this node's changes.
     pub is_in_outage: AtomicBool,
     /// A script may have the Redis keys of only one fingerprint.
@@ -100,6 +102,7 @@ impl Session {
             ban_copy: tokio::sync::Mutex::default(),
             new_keys: NewKeys::default(),
             has_changes: Notify::new(),
+            catching_up: tokio::sync::Mutex::default(),
             is_in_outage: false.into(),
             was_redirected: false.into(),
             errors: 0.into(),
@@ -181,9 +184,7 @@ impl Session {
                 }
                 return Failure::CrossSlot;
             }
-            "MOVED" | "ASK" | "TRYAGAIN" if self.config.topology == Topology::Cluster => {
-                self.was_redirected.store(true, Relaxed)
-            }
+            _ if self.note_redirection(error) => {}
             _ if SHARED_BY_THE_PROBE.contains(&code) => {}
             _ => {
                 let now = self.clock.now();
@@ -201,6 +202,14 @@ impl Session {
             }
         }
         Failure::NotRun
+    }
+
+    /// True if the error only says that a cluster's slot is moving. The slots are then asked for again.
+    pub fn note_redirection(&self, error: &RedisError) -> bool {
+        let is_redirection =
+            self.config.topology == Topology::Cluster && matches!(error.code(), Some("MOVED" | "ASK" | "TRYAGAIN"));
+        self.was_redirected.fetch_or(is_redirection, Relaxed);
+        is_redirection
     }
 
     pub fn count_error(&self) {
