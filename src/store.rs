@@ -29,6 +29,7 @@ mod tests;
 
 use std::{
     collections::HashSet,
+    hash::BuildHasher,
     io,
     net::IpAddr,
     sync::{
@@ -121,6 +122,13 @@ impl Store {
 
     fn tables(&self) -> Vec<Arc<Table>> {
         self.tables.lock().clone()
+    }
+
+    /// Has the tables that are still empty divide their keys as they did under this state file before.
+    fn seed_tables(&self, file_id: u64) {
+        for table in self.tables() {
+            table.seed.store(file_id, Relaxed);
+        }
     }
 
     fn note_changes(&self) {
@@ -253,4 +261,9 @@ impl Store {
     pub fn health(&self) -> Health {
         self.saves.lock().unwrap_or_else(|| self.backend.health())
     }
+}
+
+/// A number that nobody else has, or can guess.
+fn random_id() -> u64 {
+    std::hash::RandomState::new().hash_one(())
 }

@@ -57,7 +57,7 @@ impl TableHandle {
 
     pub(super) fn entry(&self, key: Key) -> KeyEntry<'_> {
         let hash = self.table.hash(key);
-        KeyEntry { handle: self, shard: self.table.shard_of(hash), key, hash }
+        KeyEntry { handle: self, shard: self.table.shard_of(key), key, hash }
     }
 
     fn meter_of(&self, record: &Record) -> Meter {

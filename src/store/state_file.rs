@@ -6,7 +6,6 @@
 use std::{
     env,
     fs::{self, File},
-    hash::BuildHasher,
     io::{self, Seek},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
@@ -20,6 +19,7 @@ use super::{
     journal::Journal,
     late_counts,
     load::Loader,
+    random_id,
     save::{Part, save_all},
 };
 use crate::algorithm::{SECOND, Span, Timestamp};
@@ -89,16 +89,14 @@ impl StateFile {
         let mut file = Self {
             path: path.into(),
             lock: lock.into(),
-            journal: Journal::new(
-                beside(path, "journal"),
-                foldhash::quality::RandomState::default().hash_one(now.as_micros()),
-            ),
+            journal: Journal::new(beside(path, "journal"), random_id()),
             length: None,
             is_old: false,
             appended_at: now,
             next_rewrite_at: now,
             rewrite_has_failed: false,
         };
+        store.seed_tables(file.journal.file_id);
         file.restore(store, now).map_err(error)?;
         file.journal.start_from(store);
         store.note_changes();
@@ -142,6 +140,7 @@ impl StateFile {
                 self.path.display()
             );
         }
+        store.seed_tables(journal.file_id);
         let mut loader = Loader::new(store, Part::Whole, last_saved_at, now);
         loader.read(reader)?;
         journal.read(|batch| loader.read(batch))?;

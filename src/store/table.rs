@@ -12,10 +12,14 @@ use std::{
 };
 
 use crossbeam_utils::CachePadded;
-use foldhash::{HashMap, quality::RandomState};
+use foldhash::{
+    HashMap,
+    quality::{FixedState, RandomState},
+};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 
 use super::{
+    random_id,
     record::{PackedRecord, Record},
     shard::{Change, Presence, Shard},
 };
@@ -34,9 +38,12 @@ pub struct Table {
     pub state_id: String,
     /// The first four bytes of its SHA-256, as Redis keys have them.
     pub(super) state_digest: u32,
-    /// There is a power of two of them, from when the first key comes.
-    shards: OnceLock<Box<[CachePadded<Mutex<Shard>>]>>,
-    /// Anyone can work out a fingerprint. This is seeded, so that nobody can aim keys at one shard.
+    /// They are made when the first key comes.
+    shards: OnceLock<Shards>,
+    /// What they are made with. With a state file it is the same in every run, so that the file's
+    /// keys are loaded a shard at a time, from the CPU's cache.
+    pub(super) seed: AtomicU64,
+    /// For the tables within shards.
     hasher: RandomState,
     /// Every meter that a record may be stated in. It only grows, so an index stays valid.
     pub(super) meters: RwLock<Vec<TierMeter>>,
@@ -56,6 +63,14 @@ pub struct Table {
     step: SharedOffset,
 }
 
+struct Shards {
+    /// There is a power of two of them.
+    all: Box<[CachePadded<Mutex<Shard>>]>,
+    /// For multiply-shift hashing (Dietzfelbinger and others, 1997). Anyone can work out a
+    /// fingerprint, so this is secret, and nobody can aim keys at one shard.
+    multiplier: u64,
+}
+
 /// A meter, and the tier that has it or had it. The rule's own numbers have an empty name.
 #[derive(Clone)]
 pub(super) struct TierMeter {
@@ -72,6 +87,7 @@ impl Table {
             state_id: state_id.into(),
             state_digest: u32::from_be_bytes([a, b, c, d]),
             shards: OnceLock::new(),
+            seed: random_id().into(),
             hasher: RandomState::default(),
             meters: RwLock::default(),
             meter_indices: Mutex::default(),
@@ -148,15 +164,15 @@ impl Table {
 
     /// The shards, of which there are none until a key has been looked for.
     pub(super) fn shards(&self) -> &[CachePadded<Mutex<Shard>>] {
-        self.shards.get().map_or(&[], |shards| shards)
+        self.shards.get().map_or(&[], |shards| &shards.all)
     }
 
-    /// The shard for a key's hash.
-    pub(super) fn shard_of(&self, hash: u64) -> &Mutex<Shard> {
-        let allocate = || (0..shards_for(self.max_keys.load(Relaxed))).map(|_| CachePadded::default()).collect();
-        let shards = self.shards.get_or_init(allocate);
-        // Within a shard, hashbrown uses the lowest bits and the top seven. These are neither.
-        &shards[(hash >> 32) as usize & (shards.len() - 1)]
+    pub(super) fn shard_of(&self, key: Key) -> &Mutex<Shard> {
+        let Shards { all, multiplier } = self.shards.get_or_init(|| Shards {
+            all: (0..shards_for(self.max_keys.load(Relaxed))).map(|_| CachePadded::default()).collect(),
+            multiplier: FixedState::default().hash_one(self.seed.load(Relaxed)) | 1,
+        });
+        &all[(key.0.wrapping_mul(*multiplier) >> (u64::BITS - all.len().trailing_zeros())) as usize]
     }
 
     /// Locks one of its shards, and restates that if the wall clock has been set.
@@ -208,7 +224,7 @@ impl Table {
     /// Forgets a key, and any change to it. True if it was known.
     pub(super) fn remove(&self, key: Key) -> bool {
         let hash = self.hash(key);
-        let mut shard = self.shard_of(hash).lock();
+        let mut shard = self.shard_of(key).lock();
         shard.take_change(hash, key);
         let Ok(entry) = shard.records.find_entry(hash, |(known, _)| *known == key) else { return false };
         entry.remove();
@@ -220,7 +236,7 @@ impl Table {
     pub(super) fn reset(&self, key: Key) -> bool {
         let was_known = self.remove(key);
         if was_known {
-            self.note_change(&mut self.shard_of(self.hash(key)).lock(), key, Presence::Known);
+            self.note_change(&mut self.shard_of(key).lock(), key, Presence::Known);
         }
         was_known
     }

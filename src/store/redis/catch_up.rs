@@ -89,7 +89,7 @@ async fn send_key(session: &Session, table: &Arc<Table>, key: Key) {
 /// The numbers that a key was last used with, unless it is to be withheld.
 fn handle_to_send(session: &Session, table: &Arc<Table>, key: Key) -> Option<TableHandle> {
     let hash = table.hash(key);
-    let mut shard = table.shard_of(hash).lock();
+    let mut shard = table.shard_of(key).lock();
     let handle = TableHandle::of_meter(table, shard.record(hash, key)?.read(|record| record.meter));
     let Some((_, change)) = shard.changes.find_mut(hash, |(known, _)| *known == key) else { return Some(handle) };
     if change.presence == Presence::New && !session.new_keys.has_room(table, session.clock.now()) {

@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    hash::BuildHasher,
     ops::RangeInclusive,
     sync::{
         Arc,
@@ -27,6 +26,7 @@ use super::{
 use crate::{
     algorithm::{MILLISECOND, Offset, Timestamp},
     config::Topology,
+    store::random_id,
 };
 
 const PROBE_EVERY: Duration = Duration::from_millis(500);
@@ -66,8 +66,7 @@ struct Finding {
 
 impl Monitor {
     pub fn new(session: Arc<Session>) -> Self {
-        let node_id = foldhash::quality::RandomState::default().hash_one(session.clock.now().as_micros());
-        Self { session, node_id, round: 0, markers: HashMap::new() }
+        Self { session, node_id: random_id(), round: 0, markers: HashMap::new() }
     }
 
     /// `probed` hears of each round.

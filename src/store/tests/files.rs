@@ -129,6 +129,14 @@ fn a_file_of_the_first_format_gets_a_journal_and_is_of_the_present_one_after_a_s
 }
 
 #[test]
+fn a_file_is_loaded_into_the_shards_that_it_was_saved_from() {
+    let (_folder, state, _) = paths();
+    let sizes =
+        |node: Node| node.bucket.table.shards().iter().map(|shard| shard.lock().records.len()).collect::<Vec<_>>();
+    assert_eq!(sizes(Node::with_many_keys(&state)), sizes(Node::open(&state, START)));
+}
+
+#[test]
 fn any_cut_or_flipped_byte_is_found() {
     let [bytes, _] = saved_example();
     let (store, _handles) = two_rules();
