@@ -38,12 +38,14 @@ pub fn large_file(lab: &Lab) {
         let mut folder = folder_with(&config);
         write_many_keys(&folder.path().join("state"), keys);
         let mut starts = Vec::new();
-        for _ in 0..3 {
+        for _ in 0..6 {
             let started = Instant::now();
             let proxy = Proxy::in_folder(folder);
             starts.push(started.elapsed().as_secs_f64());
+            assert_eq!(proxy.status("GET /"), 200);
             folder = proxy.stop(Signal::TERM);
         }
+        println!("  {keys} keys of format 1: it starts in {:.2} s", starts.remove(0));
         let proxy = Proxy::in_folder(folder);
         let peak = proxy.process.memory("VmHWM");
         let before = bytes_written(&proxy.process);
