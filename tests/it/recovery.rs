@@ -186,6 +186,7 @@ fn a_node_that_stops_as_redis_comes_back_first_sends_all_that_it_counted() {
     while counted() == 0 {
         assert!(started.elapsed() < TIMEOUT);
     }
+    redis.ask::<()>("CLIENT PAUSE 300");
     node.stop(Signal::TERM);
     assert_eq!(counted(), 1500);
 }

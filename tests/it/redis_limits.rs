@@ -148,14 +148,15 @@ fn what_a_shutdown_cuts_off_is_charged_in_redis() {
         store(&redis.url())
     );
     let proxy = Proxy::before(&app, &config);
-    let mut wires: Vec<_> = (0..100).map(|_| connect(proxy.address)).collect();
+    // They are more than can be in flight at once.
+    let mut wires: Vec<_> = (0..300).map(|_| connect(proxy.address)).collect();
     for wire in &mut wires {
         wire.send("GET /?gate");
     }
-    app.wait_for_running(100);
+    app.wait_for_running(300);
     redis.ask::<()>("CLIENT PAUSE 500");
     proxy.stop(Signal::TERM);
-    assert_eq!(Proxy::before(&app, &config).passes(500, "GET /"), 400);
+    assert_eq!(Proxy::before(&app, &config).passes(500, "GET /"), 200);
 }
 
 #[test]
