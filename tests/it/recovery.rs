@@ -34,6 +34,8 @@ fn ten_recoveries_give_no_key_more_and_bring_bans_to_the_other_node() {
         // Redis keeps its data through every other outage, and loses it all in the rest.
         let keeps_data = round % 2 == 0;
         assert_eq!(one.passes(1, &as_key(format!("shared {round}"))), 1);
+        // Both have seen that request, so the sum does not depend on which of them is back first.
+        other.api("inspect", &format!(r#"{{"key": "shared {round}"}}"#));
         match &redis {
             Some(redis) if keeps_data => redis.ask::<()>("CONFIG SET maxmemory 1"),
             _ => redis = None,
