@@ -257,6 +257,10 @@ fn two_nodes_share_a_limit_through_an_outage(stack: &Stack) {
     compose("exec -T redis redis-cli FLUSHALL");
     stack.docker(&format!("network connect NAME_store {}", nodes[1]));
     eventually("it rejoins", || is_sharing(1));
-    pause(1000);
+    // Each pause outlasts the second for which a node remembers a refusal.
+    pause(1100);
+    assert_eq!(stack.bad_logins(&[0]), [429], "the node that was away has given Redis what it lost");
+    compose("exec -T redis redis-cli FLUSHALL");
+    pause(1100);
     assert_eq!(stack.bad_logins(&[1, 0, 1, 0, 1, 0]), [401, 401, 401, 401, 401, 429]);
 }
