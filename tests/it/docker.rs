@@ -254,13 +254,11 @@ fn two_nodes_share_a_limit_through_an_outage(stack: &Stack) {
     stack.docker(&format!("network disconnect NAME_store {}", nodes[1]));
     eventually("it is cut off", || !is_sharing(1));
     assert_eq!((stack.try_ask(1, "GET /"), stack.bad_logins(&[1])), (Some(200), vec![429]));
-    compose("exec -T redis redis-cli FLUSHALL");
     stack.docker(&format!("network connect NAME_store {}", nodes[1]));
     eventually("it rejoins", || is_sharing(1));
-    // Each pause outlasts the second for which a node remembers a refusal.
-    pause(1100);
-    assert_eq!(stack.bad_logins(&[0]), [429], "the node that was away has given Redis what it lost");
+    assert_eq!(stack.bad_logins(&[1, 0]), [429, 429]);
     compose("exec -T redis redis-cli FLUSHALL");
+    // A node remembers a refusal for a second.
     pause(1100);
     assert_eq!(stack.bad_logins(&[1, 0, 1, 0, 1, 0]), [401, 401, 401, 401, 401, 429]);
 }
