@@ -40,7 +40,7 @@ use std::path::{Path, PathBuf};
 #[cfg(feature = "redis")]
 pub use self::redis::{Login, OnError, RedisConfig, Topology};
 pub use budget::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging};
-pub use lists::List;
+use lists::List;
 pub use mistake::ConfigError;
 pub use refusal::{Cors, Refusal};
 pub use rule::{Kind, Rule};

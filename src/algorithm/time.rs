@@ -241,7 +241,6 @@ impl Add<Offset> for Timestamp {
 }
 
 /// An offset that threads share.
-#[derive(Default)]
 pub struct SharedOffset(AtomicI64);
 
 impl SharedOffset {

@@ -25,7 +25,7 @@ pub struct List {
     pub warnings: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Owner {
     TrustedProxies,
     Exempt,

@@ -139,7 +139,9 @@ impl<'a> Admission<'a, '_> {
         for claim in &mut self.claims {
             claim.take_permit(now);
         }
-        let is_deferred = self.enforced().any(Claim::lacks_place) && self.excuse_places();
+        if self.enforced().any(Claim::lacks_place) {
+            self.excuse_places();
+        }
         // The slot is taken before the store is asked, because a request that finds none must not be charged.
         let mut slot = None;
         if self.enforced().any(Claim::can_be_held) {
@@ -162,7 +164,7 @@ impl<'a> Admission<'a, '_> {
 
         self.obstacle = self.find_obstacle(terms, ban, store_failed);
         match self.obstacle {
-            None => Verdict::Pass(self.pass(slot, &attempt, is_deferred)),
+            None => Verdict::Pass(self.pass(slot, &attempt)),
             Some(obstacle) => {
                 drop(slot);
                 self.stop(obstacle, attempt)
@@ -211,22 +213,19 @@ impl<'a> Admission<'a, '_> {
         self.enforced().any(|claim| claim.result.status == CheckStatus::Denied)
     }
 
-    /// Lets a request that is about to be held do without the places that it needs only afterwards. True if there were any.
-    fn excuse_places(&mut self) -> bool {
+    /// Lets a request that is about to be held do without the places that it needs only afterwards.
+    fn excuse_places(&mut self) {
         let now = self.now;
         let holding = || self.enforced().filter(|claim| claim.expects_hold(now));
         if holding().next().is_none() {
-            return false;
+            return;
         }
         let has_shared_turn = holding().any(Claim::is_shared);
-        let mut has_excused = false;
         for claim in
             self.claims.iter_mut().filter(|claim| claim.lacks_place() && claim.can_wait_for_hold(has_shared_turn))
         {
             claim.set_result(CheckResult::PASS, now);
-            has_excused = true;
         }
-        has_excused
     }
 
     /// Gives back a held request's places and reservations, and drops those claims until [`Stage::AfterHold`].
@@ -273,10 +272,11 @@ impl<'a> Admission<'a, '_> {
     }
 
     /// Moves the claims' permits into a ticket.
-    fn pass(&mut self, slot: Option<HoldSlot>, attempt: &Attempt, is_deferred: bool) -> Ticket {
+    fn pass(&mut self, slot: Option<HoldSlot>, attempt: &Attempt) -> Ticket {
         let now = self.now;
         let hold = self.enforced().map(|claim| claim.delay).max().unwrap_or_default();
-        let is_held = is_deferred || !hold.is_zero();
+        // A request that passes without a place was excused from it, and must ask again.
+        let is_held = !hold.is_zero() || self.enforced().any(Claim::lacks_place);
         let claims_made = self.claims.len();
         if is_held {
             self.defer_claims();

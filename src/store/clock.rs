@@ -60,8 +60,7 @@ impl Clock {
         if COMPARE_AT.get().is_none_or(|due| instant >= due) && MACHINE.compare() {
             COMPARE_AT.set(Some(instant + COMPARE_EVERY));
         }
-        let asleep = MACHINE.uptime_from_awake.get() - self.asleep_at_start;
-        self.started_at + Span::from(instant - self.started) + asleep
+        self.started_at + Span::from(instant - self.started) + self.asleep()
     }
 
     /// How far the wall clock has been set since the start, as of the last [`Self::now`].
@@ -71,8 +70,12 @@ impl Clock {
 
     /// The instant at which the clock reads `time`, unless the machine sleeps before then.
     pub fn instant(&self, time: Timestamp) -> Instant {
-        let asleep = MACHINE.uptime_from_awake.get() - self.asleep_at_start;
-        self.started + Duration::from(time - (self.started_at + asleep))
+        self.started + Duration::from(time - (self.started_at + self.asleep()))
+    }
+
+    /// How long the machine has slept since the start, as of the last [`Self::now`].
+    fn asleep(&self) -> Offset {
+        MACHINE.uptime_from_awake.get() - self.asleep_at_start
     }
 }
 

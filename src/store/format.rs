@@ -180,8 +180,9 @@ impl<R: Read + Seek> Reader<R> {
         }
 
         let header = Header { saved_at: Timestamp::EPOCH, file_id: checksum.into() };
-        let items = BufReader::with_capacity(BUFFER, input.take(items));
-        let mut reader = Self { header, is_old: version < VERSION, items, scratch: vec![0; BUFFER] };
+        let scratch = vec![0; buffer_size(items)];
+        let items = buffered(input.take(items));
+        let mut reader = Self { header, is_old: version < VERSION, items, scratch };
         // Its checksum holds, so a file that does not start as ours do is not ours to set aside.
         let not_ours = || if version > 1 { Unreadable::Newer(version) } else { Unreadable::Corrupt };
         let Ok(Some(Item::SavedAt(saved_at))) = reader.next() else { return Err(not_ours()) };
@@ -220,8 +221,17 @@ impl SavedKey<'_> {
     }
 }
 
-fn checksum_of(input: impl Read) -> io::Result<u32> {
-    let mut input = BufReader::with_capacity(BUFFER, input);
+/// A batch of the journal is mostly far shorter than [`BUFFER`], and there are many.
+fn buffer_size(input_length: u64) -> usize {
+    usize::try_from(input_length).map_or(BUFFER, |length| length.clamp(1, BUFFER))
+}
+
+fn buffered<R: Read>(input: io::Take<R>) -> BufReader<io::Take<R>> {
+    BufReader::with_capacity(buffer_size(input.limit()), input)
+}
+
+fn checksum_of(input: io::Take<impl Read>) -> io::Result<u32> {
+    let mut input = buffered(input);
     let mut checksum = crc32fast::Hasher::new();
     loop {
         let bytes = input.fill_buf()?;

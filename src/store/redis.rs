@@ -154,7 +154,7 @@ impl Backend for Redis {
         let session = self.session.clone();
         let handle = handle.clone();
         self.ask(async move {
-            call::run(&session, Operation::Read, &[call::plain_charge(&handle, key, 0)], now).await?;
+            call::run(&session, Operation::Read, &handle, key, 0, now).await?;
             Ok(())
         })
     }

@@ -204,8 +204,9 @@ impl StateFile {
     /// Saves for the last time. The state file is then whole without its journal, unless a new process cannot wait for that.
     pub fn close(mut self, store: &Store, clock: &impl Fn() -> Timestamp) {
         let appended = self.append(store, clock());
-        let is_needed = appended.is_err() || self.is_old || self.lacks_something(store);
-        if appended.is_err() || self.journal.length() > 0 || self.lacks_something(store) {
+        let is_incomplete = appended.is_err() || self.lacks_something(store);
+        if is_incomplete || self.journal.length() > 0 {
+            let is_needed = is_incomplete || self.is_old;
             let rewritten = self.rewrite(store, clock, !is_needed);
             self.report(store, rewritten);
         }

@@ -60,26 +60,24 @@ impl Failure {
     }
 }
 
-/// A charge for an operation that decides nothing.
-pub fn plain_charge(handle: &TableHandle, key: Key, cost: u64) -> Charge<'_> {
-    Charge { handle, key, cost, mode: Mode::Prepaid, ban_for: None, dry_run: false, shared_key: false }
-}
-
 /// Has the server know the script, so that no later call is sent twice and overtaken meanwhile.
 pub async fn load_script(session: &Session, connection: &Connection) -> RedisResult<()> {
     connection.query(&command(session, "EVAL", session.script, &[], &[layout::argument(Operation::Read, &[])])).await
 }
 
-/// Waits for a turn on the server of the first key, and runs the script.
+/// Waits for a turn on the key's server, and runs the script for an operation that decides nothing.
 pub async fn run(
     session: &Session,
     operation: Operation,
-    charges: &[Charge<'_>],
+    handle: &TableHandle,
+    key: Key,
+    cost: u64,
     now: Timestamp,
 ) -> Result<CheckResults, Failure> {
-    let server = session.server_of(charges.first().ok_or(Failure::NotRun)?.key)?;
+    let charge = Charge { handle, key, cost, mode: Mode::Prepaid, ban_for: None, dry_run: false, shared_key: false };
+    let server = session.server_of(key)?;
     let _turn = server.turns.acquire().await;
-    run_in_turn(session, &server, operation, charges, now).await
+    run_in_turn(session, &server, operation, &[charge], now).await
 }
 
 /// Runs the script, for a caller that has a turn on `server`. It is sent again only if Redis says that it did not run.

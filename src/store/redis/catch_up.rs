@@ -12,11 +12,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{
-    call::{self, plain_charge},
-    layout::Operation,
-    session::Session,
-};
+use super::{call, layout::Operation, session::Session};
 use crate::{
     request::Key,
     store::{Table, TableHandle, shard::Presence},
@@ -81,7 +77,7 @@ async fn send_key(session: &Session, table: &Arc<Table>, key: Key) {
         return;
     }
     let Some(handle) = handle_to_send(session, table, key) else { return };
-    if call::run(session, Operation::Merge, &[plain_charge(&handle, key, 0)], now).await.is_err() {
+    if call::run(session, Operation::Merge, &handle, key, 0, now).await.is_err() {
         table.changed.store(true, Relaxed);
     }
 }

@@ -6,7 +6,7 @@ use smallvec::{SmallVec, smallvec};
 use tokio::sync::oneshot;
 
 use super::{
-    call::{self, REFUSAL_CACHE_TTL, plain_charge},
+    call::{self, REFUSAL_CACHE_TTL},
     layout::Operation,
     session::{Failure, Session},
 };
@@ -239,7 +239,7 @@ pub async fn adjust(session: &Session, handle: &TableHandle, key: Key, adjustmen
     };
     if is_withheld(session, handle, key, now).await {
         handle.adjust(key, in_table, Counted::Withheld, session.redis_time(now));
-    } else if let Err(failure) = call::run(session, operation, &[plain_charge(handle, key, cost)], now).await {
+    } else if let Err(failure) = call::run(session, operation, handle, key, cost, now).await {
         handle.adjust(key, in_table, failure.counted(), session.redis_time(now));
         offer_changes(session, [key].into_iter());
     }
@@ -263,7 +263,7 @@ async fn is_withheld(session: &Session, handle: &TableHandle, key: Key, now: Tim
         Some(Presence::New | Presence::Withheld) => true,
         // Another node may have made it, or this one before it was evicted here.
         None => {
-            let read = call::run(session, Operation::Read, &[plain_charge(handle, key, 0)], now).await;
+            let read = call::run(session, Operation::Read, handle, key, 0, now).await;
             read.is_ok() && presence() != Some(Presence::Known)
         }
     }

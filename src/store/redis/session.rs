@@ -157,7 +157,7 @@ impl Session {
             }
             Err(error) => error,
         };
-        self.errors.fetch_add(1, Relaxed);
+        self.count_error();
         if let Some(code) = error.code() {
             return Err(self.on_refusal(code, &error));
         }

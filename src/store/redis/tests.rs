@@ -226,7 +226,8 @@ async fn the_script_adds_what_two_nodes_counted_apart_as_the_tables_do() {
         server.connection.store(Some(connection.clone()));
         connection.query::<()>(redis::cmd("SET").arg("now").arg(now.as_micros())).await.unwrap();
         for node in [&nodes[0], &nodes[1], &nodes[0]] {
-            call::run(&session, Operation::Merge, &[charge(node, 1, 0)], now).await.unwrap();
+            let Charge { handle, key, cost, .. } = charge(node, 1, 0);
+            call::run(&session, Operation::Merge, handle, key, cost, now).await.unwrap();
         }
         assert_eq!(record(&nodes[0]).usage, expected.usage, "seed {seed}");
     }
