@@ -3,6 +3,7 @@
 mod api;
 mod exposition;
 pub mod messages;
+mod status;
 
 use std::{collections::VecDeque, convert::Infallible, sync::Arc, time::Duration};
 
@@ -116,5 +117,5 @@ async fn route(request: Request<Incoming>, shared: &Shared) -> Result<(&'static 
             return Err(ApiError(StatusCode::REQUEST_TIMEOUT, "the body did not arrive".into()));
         }
     };
-    api::call(&head.method, path, &body, shared, &generation.limiter).await.map(|json| ("application/json", json))
+    api::call(&head.method, path, &body, shared, &generation).await.map(|json| ("application/json", json))
 }

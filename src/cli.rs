@@ -8,6 +8,7 @@ mod explain;
 mod replay;
 mod serve;
 mod settings;
+mod status;
 mod suggest;
 
 use std::{

@@ -1,7 +1,10 @@
 //! From TOML to checked, typed values. Every mistake is reported with its place.
 
 mod budget;
+mod challenge;
 mod client;
+mod crawlers;
+mod databases;
 mod describe;
 mod fields;
 mod limit;
@@ -40,6 +43,7 @@ use std::path::{Path, PathBuf};
 #[cfg(feature = "redis")]
 pub use self::redis::{Login, OnError, RedisConfig, Topology};
 pub use budget::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging};
+pub use challenge::{Challenge, FORM_PLACEHOLDER};
 use lists::List;
 pub use mistake::ConfigError;
 pub use refusal::{Cors, Refusal};
@@ -52,11 +56,11 @@ use self::{matcher::RouteNames, node::Section, source::Source};
 #[cfg(feature = "proxy")]
 pub use self::{
     proxy::Config,
-    route::{Endpoint, HostHeader, Member, Route, Upstream},
+    route::{Concurrency, Endpoint, HostHeader, Member, Route, Upstream},
     schema::schema,
     serving::{AccessLogTarget, Listen, Log, Ports, Timeouts},
 };
-use crate::request::{ClientPolicy, Input, Router};
+use crate::request::{ClientPolicy, Databases, Input, KeySpec, Needs, Router};
 
 /// Where a configuration comes from.
 #[derive(Clone, Debug)]
@@ -70,8 +74,12 @@ pub enum Origin {
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub client: ClientPolicy,
+    pub databases: Databases,
     pub router: Router,
     pub rules: Vec<Rule>,
+    pub queues: Vec<Queue>,
+    /// `None` if the file has no `[challenge]`, and no rule or queue uses one.
+    pub challenge: Option<Challenge>,
     /// The answer where no rule has its own.
     pub refusal: Refusal,
     pub store: StoreConfig,
@@ -79,11 +87,34 @@ pub struct Policy {
     pub lists: Vec<List>,
 }
 
+/// How an upstream with `concurrency` tells its clients apart.
+#[derive(Clone, Debug)]
+pub struct Queue {
+    pub route: String,
+    pub fair_by: KeySpec,
+    pub challenge: bool,
+}
+
 impl Policy {
-    /// What the rules' keys are read from.
+    /// What the keys of rules and queues are read from.
     pub fn key_inputs(&self) -> impl Iterator<Item = Input> {
-        self.rules.iter().flat_map(|rule| rule.key.inputs())
+        let keys = self.rules.iter().map(|rule| &rule.key).chain(self.queues.iter().map(|queue| &queue.fair_by));
+        keys.flat_map(KeySpec::inputs)
     }
+
+    pub fn needs(&self) -> Needs {
+        let needs = self.rules.iter().map(Rule::needs).chain(self.queues.iter().map(|queue| queue.fair_by.needs()));
+        needs.fold(self.router.needs(), Needs::union)
+    }
+
+    /// The check page's settings, if a rule or a queue can show it.
+    pub fn challenge_in_use(&self) -> Option<&Challenge> {
+        self.challenge.as_ref().filter(|_| uses_challenge(&self.rules, &self.queues))
+    }
+}
+
+fn uses_challenge(rules: &[Rule], queues: &[Queue]) -> bool {
+    rules.iter().any(|rule| rule.challenge) || queues.iter().any(|queue| queue.challenge)
 }
 
 impl Origin {
@@ -99,23 +130,47 @@ impl Origin {
             if let Some(setting) = file.get("client").and_then(|client| client.child("proxy_protocol")) {
                 setting.reject(format!("`proxy_protocol` does not apply here: {WHY}"));
             }
-            read_policy(file, client::read(file).0, &RouteNames::new())
+            let rules = file.get("rule").map(|rules| rules.entries()).unwrap_or_default();
+            for setting in rules.iter().filter_map(|rule| rule.child("challenge")) {
+                setting.reject("`challenge` does not apply here: only the proxy can serve the check page");
+            }
+            require_a_rule(file, "");
+            read_policy(file, client::read(file).0, databases::read(file), &RouteNames::new(), Vec::new())
         };
         Source::read(self, read).0
     }
 }
 
-fn read_policy(file: &Section<'_>, client: ClientPolicy, routes: &RouteNames) -> Policy {
-    let refusal = file.read("refusal", |node| refusal::read(node, Refusal::default())).unwrap_or_default();
-    let tables = file.get("rule").map(|rules| rules.entries());
-    if tables.as_ref().is_none_or(Vec::is_empty) {
-        file.reject("there is no rule: add one, such as [rule.everyone] with limit = \"100/min\"");
+/// `alternative` is what else would do, after a comma.
+fn require_a_rule(file: &Section<'_>, alternative: &str) {
+    if file.get("rule").is_none_or(|rules| rules.entries().is_empty()) {
+        file.reject(format!(
+            "there is no rule: add one, such as [rule.everyone] with limit = \"100/min\"{alternative}"
+        ));
     }
-    let rules = tables.into_iter().flatten().filter_map(|node| rule::read(node, &refusal, routes)).collect();
+}
+
+fn read_policy(
+    file: &Section<'_>,
+    client: ClientPolicy,
+    databases: Databases,
+    routes: &RouteNames,
+    queues: Vec<Queue>,
+) -> Policy {
+    let refusal = file.read("refusal", |node| refusal::read(node, Refusal::default())).unwrap_or_default();
+    let tables = file.get("rule").map(|rules| rules.entries()).unwrap_or_default();
+    let rules: Vec<_> = tables.into_iter().filter_map(|node| rule::read(node, &refusal, routes)).collect();
+    let mut challenge = file.read("challenge", challenge::read);
+    if uses_challenge(&rules, &queues) {
+        challenge.get_or_insert_default();
+    }
     Policy {
         client,
+        databases,
         router: Router::default(),
         rules,
+        queues,
+        challenge,
         refusal,
         store: file.read("store", store::read).unwrap_or_default(),
         lists: file.node.source.take_lists(),

@@ -9,6 +9,8 @@
 
 mod admission;
 mod admit;
+mod bans;
+mod challenge;
 mod claim;
 mod client_counts;
 mod decision;
@@ -19,6 +21,7 @@ mod operator;
 mod outcome;
 mod permit;
 mod quota;
+mod regulars;
 mod rejection;
 mod response;
 mod rule;
@@ -31,13 +34,15 @@ mod tests;
 mod ticket;
 
 pub use admission::{Attempt, Stage, Verdict, Waiter};
+pub use challenge::{ActiveChallenge, FORM_PATH, MAX_FORM, NoPass, PageRequest, Submission};
 pub use claim::{Claim, Claims, NoClaim};
 pub use client_counts::{ClientCountGuard, ClientCounts};
 pub use decision::{Decision, RuleDecision};
 pub use in_flight::WaitQueue;
 pub use maintenance::Maintenance;
 pub use outcome::Outcome;
+pub use regulars::Regulars;
 pub use response::go_duration;
 pub use rule::ActiveRule;
-pub use ruleset::Limiter;
+pub use ruleset::{Limiter, max_clients};
 pub use ticket::{Reply, Ticket};

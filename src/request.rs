@@ -3,6 +3,7 @@
 mod address;
 mod client;
 mod facts;
+mod geo;
 mod glob;
 mod identity;
 mod input;
@@ -18,7 +19,8 @@ pub use address::{
 };
 pub use client::{Client, ClientPolicy, X_FORWARDED_FOR, X_FORWARDED_PROTO};
 pub use facts::Facts;
-pub use identity::{Identity, Key, digest};
+pub use geo::{Asn, Country, Database, Databases, Geo};
+pub use identity::{Identity, Key, PassId, digest};
 pub use input::{METHOD_OVERRIDES, SCRIPT_NAME, is_usual_header, method_overrides, parameter, same_header};
 pub use key::{Input, KEY_KINDS, KeyError, KeyPart, KeySpec, OnMissingKey};
 pub use matcher::{Matcher, Quantifier};

@@ -88,6 +88,7 @@ impl Server {
         let admin_address = admin.listeners.first().map(|listener| listener.address);
 
         let workers = Workers::start(&shared, threads, &listeners)?;
+        control.spawn(shared.clone().watch_upstreams());
         announce(&shared, threads, admin_address, &listeners);
         let maintained = shared.clone();
         let maintenance = Maintenance::start(state_file, move || maintained.generation.load().limiter.clone())?;

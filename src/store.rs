@@ -9,6 +9,7 @@ mod bans;
 mod charge;
 mod clock;
 mod eviction;
+mod expiring_set;
 mod files;
 mod format;
 mod handle;
@@ -20,6 +21,7 @@ mod record;
 #[cfg(feature = "redis")]
 mod redis;
 mod save;
+mod secret;
 mod shard;
 mod state_file;
 mod state_lock;
@@ -38,6 +40,7 @@ use std::{
     },
 };
 
+use arc_swap::Guard;
 use ipnet::IpNet;
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
@@ -47,13 +50,15 @@ pub use self::{load::restore_bytes, save::save_to_bytes};
 pub use backend::{Health, StoreError};
 pub use charge::{Adjustment, Charge, CheckResult, CheckResults, CheckStatus, Mode, Terms, Undo};
 pub use clock::Clock;
+pub use expiring_set::{ExpiringSet, Member, WhenFull};
 pub use handle::TableHandle;
 pub use record::Balance;
+pub use secret::{Signature, SigningKey};
 pub use state_file::{HandedOver, StateError, StateFile};
 pub use state_lock::StateLock;
 pub use table::Table;
 
-use self::{backend::Backend, bans::Bans, memory::Memory};
+use self::{backend::Backend, bans::Bans, memory::Memory, secret::Secret};
 use crate::{
     algorithm::{Offset, SECOND, SharedOffset, Span, Timestamp},
     request::Key,
@@ -64,6 +69,8 @@ pub struct Store {
     backend: Box<dyn Backend>,
     tables: Tables,
     bans: Arc<Bans>,
+    sets: Sets,
+    secret: Arc<Secret>,
     /// There is a state file or a Redis to take the tables' changes.
     notes_changes: AtomicBool,
     /// How far the wall clock has been set since the start.
@@ -77,11 +84,14 @@ pub struct Store {
 /// The tables that are in use.
 type Tables = Arc<Mutex<Vec<Arc<Table>>>>;
 
+/// The sets that are in use.
+type Sets = Arc<Mutex<Vec<Arc<ExpiringSet>>>>;
+
 impl Store {
     /// A store that touches nothing outside the process.
     pub fn in_memory() -> Self {
         let bans = Arc::<Bans>::default();
-        Self::new(Memory::new(bans.clone()), Tables::default(), bans)
+        Self::new(Memory::new(bans.clone()), Tables::default(), bans, Sets::default(), Arc::default())
     }
 
     /// A store on Redis. It waits briefly for a first connection, and starts without one if it must.
@@ -89,16 +99,21 @@ impl Store {
     pub fn on_redis(config: &crate::config::RedisConfig, clock: Clock) -> io::Result<Self> {
         let tables = Tables::default();
         let bans = Arc::<Bans>::default();
-        let store = Self::new(redis::Redis::start(config, clock, tables.clone(), bans.clone())?, tables, bans);
+        let sets = Sets::default();
+        let secret = Arc::<Secret>::default();
+        let redis = redis::Redis::start(config, clock, tables.clone(), bans.clone(), sets.clone(), secret.clone())?;
+        let store = Self::new(redis, tables, bans, sets, secret);
         store.note_changes();
         Ok(store)
     }
 
-    fn new(backend: impl Backend + 'static, tables: Tables, bans: Arc<Bans>) -> Self {
+    fn new(backend: impl Backend + 'static, tables: Tables, bans: Arc<Bans>, sets: Sets, secret: Arc<Secret>) -> Self {
         Self {
             backend: Box::new(backend),
             tables,
             bans,
+            sets,
+            secret,
             notes_changes: false.into(),
             step: SharedOffset::zero(),
             needs_rewrite: false.into(),
@@ -124,6 +139,42 @@ impl Store {
         self.tables.lock().clone()
     }
 
+    /// Makes these the sets that are swept and saved. New ones are filled from Redis before it returns.
+    pub fn set_sets(&self, sets: Vec<Arc<ExpiringSet>>) {
+        for set in &sets {
+            set.notes_changes.store(self.notes_changes.load(Relaxed), Relaxed);
+        }
+        let wanted: HashSet<_> = sets.iter().map(Arc::as_ptr).collect();
+        let before = std::mem::replace(&mut *self.sets.lock(), sets);
+        let (kept, dropped): (Vec<_>, Vec<_>) = before.iter().partition(|set| wanted.contains(&Arc::as_ptr(set)));
+        if dropped.iter().any(|set| set.len() > 0) {
+            self.needs_rewrite.store(true, Relaxed);
+        }
+        if kept.len() < wanted.len() {
+            self.backend.sync_sets_and_secret();
+        }
+    }
+
+    fn sets(&self) -> Vec<Arc<ExpiringSet>> {
+        self.sets.lock().clone()
+    }
+
+    /// Sees that there is a secret. One that the state file or Redis has takes the place of a new one.
+    pub fn make_secret(&self) {
+        if self.secret.make() {
+            self.backend.sync_sets_and_secret();
+        }
+    }
+
+    pub fn secret(&self) -> Guard<Option<Arc<SigningKey>>> {
+        self.secret.key()
+    }
+
+    /// `now` on a clock that other nodes and later runs agree with: Redis's, or else the wall clock.
+    pub fn common_time(&self, now: Timestamp) -> Timestamp {
+        self.wall_time(self.backend.time(now))
+    }
+
     /// Has the tables that are still empty divide their keys as they did under this state file before.
     fn seed_tables(&self, file_id: u64) {
         for table in self.tables() {
@@ -135,6 +186,9 @@ impl Store {
         self.notes_changes.store(true, Relaxed);
         for table in self.tables() {
             table.notes_changes.store(true, Relaxed);
+        }
+        for set in self.sets() {
+            set.notes_changes.store(true, Relaxed);
         }
     }
 
@@ -229,6 +283,9 @@ impl Store {
     pub fn sweep(&self, parts: usize, now: Timestamp) {
         for table in self.tables() {
             table.sweep(parts, self.backend.time(now));
+        }
+        for set in self.sets() {
+            set.sweep(now);
         }
     }
 

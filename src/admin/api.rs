@@ -1,22 +1,22 @@
 //! What the JSON API does.
 
-use std::{net::IpAddr, sync::atomic::Ordering::Relaxed};
+use std::net::IpAddr;
 
 use http::{Method, StatusCode};
 use ipnet::IpNet;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::messages::{Ban, BanRequest, Inspection, KeyRequest, KeyStatus, RefusedKey, Reset, RuleStatus, Status};
+use super::{
+    messages::{Ban, BanRequest, Inspection, KeyRequest, KeyStatus, Reset},
+    status::{seconds, status},
+};
 use crate::{
-    algorithm::{SECOND, Span, Timestamp, parse_span},
+    algorithm::parse_span,
     limiter::{ActiveRule, Limiter},
-    proxy::Shared,
+    proxy::{Generation, Shared},
     request::{Client, Key, format_network, parse_address},
     store::StoreError,
 };
-
-/// The most refused keys that `status` lists for a rule.
-const LISTED: usize = 20;
 
 /// A status, and the cause in words.
 pub struct ApiError(pub StatusCode, pub String);
@@ -38,7 +38,7 @@ pub(super) async fn call(
     path: &str,
     body: &[u8],
     shared: &Shared,
-    limiter: &Limiter,
+    generation: &Generation,
 ) -> Result<String, ApiError> {
     fn read<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
         serde_json::from_slice(body).map_err(|error| bad(format!("the body is not the JSON that is expected: {error}")))
@@ -46,8 +46,9 @@ pub(super) async fn call(
     fn write(value: impl Serialize) -> Result<String, ApiError> {
         serde_json::to_string(&value).map_err(bad)
     }
+    let limiter = &*generation.limiter;
     match (method, path) {
-        (&Method::GET, "/api/status") => write(status(shared, limiter)),
+        (&Method::GET, "/api/status") => write(status(shared, generation)),
         (&Method::POST, "/api/inspect") => write(inspect(limiter, &read(body)?).await?),
         (&Method::POST, "/api/reset") => write(reset(limiter, &read(body)?).await?),
         (&Method::POST, "/api/ban") => write(ban(limiter, &read(body)?).await?),
@@ -56,49 +57,6 @@ pub(super) async fn call(
             Err(ApiError(StatusCode::METHOD_NOT_ALLOWED, "/api/status takes GET, and the others take POST".into()))
         }
         _ => Err(ApiError(StatusCode::NOT_FOUND, "there is no such path".into())),
-    }
-}
-
-fn seconds(span: Span) -> u64 {
-    span.div_ceil(SECOND)
-}
-
-fn status(shared: &Shared, limiter: &Limiter) -> Status {
-    let now = limiter.now();
-    Status {
-        version: env!("CARGO_PKG_VERSION").into(),
-        connections: shared.connections.open(),
-        held: limiter.held(),
-        last_reload_successful: shared.reload_ok.load(Relaxed),
-        store: limiter.store_status().into(),
-        rules: limiter.rules().iter().map(|rule| rule_status(rule, now)).collect(),
-        bans: limiter
-            .bans()
-            .into_iter()
-            .map(|(network, span)| Ban { address: format_network(network), seconds: seconds(span) })
-            .collect(),
-    }
-}
-
-fn rule_status(rule: &ActiveRule, now: Timestamp) -> RuleStatus {
-    let [allowed, held, refused, would_refuse] = rule.stats.totals();
-    let listed = rule.stats.most_refused().into_iter().take(LISTED).map(|(key, refusals)| RefusedKey {
-        key: refusals.label,
-        fingerprint: key.to_string(),
-        refused: refusals.count,
-        seconds_ago: (now - refusals.last) / SECOND,
-        banned_for: rule.balance(key, None, now).and_then(|balance| balance.banned).map_or(0, seconds),
-    });
-    RuleStatus {
-        name: rule.name().into(),
-        description: rule.config.to_string(),
-        dry_run: rule.config.dry_run,
-        allowed,
-        held,
-        refused,
-        would_refuse,
-        keys: rule.table.keys(),
-        most_refused: listed.collect(),
     }
 }
 
@@ -119,7 +77,7 @@ impl KeyRequest {
             limiter.rules().iter().filter(|rule| self.rule.as_ref().is_none_or(|name| *name == rule.config.name));
         let all: Vec<_> =
             asked.map(|rule| (&**rule, rule.config.key.candidates(self.key.trim(), self.client(limiter)))).collect();
-        if all.is_empty() {
+        if all.is_empty() && self.rule.is_some() {
             let names: Vec<_> = limiter.rules().iter().map(|rule| rule.name()).collect();
             return Err(ApiError(
                 StatusCode::NOT_FOUND,
@@ -158,16 +116,28 @@ async fn inspect(limiter: &Limiter, request: &KeyRequest) -> Result<Inspection, 
             }
         }));
     }
-    let banned = client.and_then(|client| limiter.ban_on(client.address));
-    Ok(Inspection { rules, banned_for: banned.map_or(0, seconds), exempt: client.is_some_and(|client| client.exempt) })
+    let ban = client.and_then(|client| limiter.ban_on(client, limiter.now()));
+    Ok(Inspection {
+        rules,
+        banned_for: ban.map_or(0, |ban| seconds(ban.remaining)),
+        banned_by: ban.and_then(|ban| ban.rule).map(|index| limiter.rules()[index].name().into()),
+        exempt: client.is_some_and(|client| client.exempt),
+    })
 }
 
 async fn reset(limiter: &Limiter, request: &KeyRequest) -> Result<Reset, ApiError> {
-    let mut rules = Vec::new();
+    let mut rules = Vec::<String>::new();
     for (rule, keys) in request.candidates(limiter)? {
         for key in keys {
             if rule.reset(key).await? {
                 rules.push(rule.name().into());
+            }
+        }
+    }
+    if let Some(client) = request.client(limiter) {
+        for name in limiter.lift_site_bans(client.network, request.rule.as_deref()) {
+            if !rules.iter().any(|known| known == name) {
+                rules.push(name.into());
             }
         }
     }
@@ -201,13 +171,17 @@ async fn ban(limiter: &Limiter, request: &BanRequest) -> Result<Ban, ApiError> {
 
 async fn unban(limiter: &Limiter, request: &BanRequest) -> Result<Ban, ApiError> {
     let network = request.network(limiter)?;
-    let lifted = limiter.unban(network).await?;
+    let by_rules = limiter.lift_site_bans(network, None);
+    let lifted = limiter.unban(network).await? || !by_rules.is_empty();
     let cause = match limiter.bans().into_iter().find(|(range, _)| range.contains(&network)) {
         Some((range, _)) => {
             format!("{} is still banned as part of {range}: unban that", format_network(network))
         }
         None if lifted => return Ok(Ban { address: format_network(network), seconds: 0 }),
-        None => format!("{} has no ban by an operator; `reset` lifts a rule's ban", format_network(network)),
+        None => format!(
+            "{} has no ban by an operator or from the whole site; `reset` lifts a rule's own ban",
+            format_network(network)
+        ),
     };
     Err(ApiError(StatusCode::NOT_FOUND, cause))
 }

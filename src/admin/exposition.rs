@@ -8,11 +8,11 @@ use std::{
 };
 
 use crate::{
-    algorithm::Span,
+    algorithm::{Span, Timestamp},
     limiter::Outcome,
     log,
     metrics::{Histogram, StatusCounters},
-    proxy::{ActiveUpstream, Generation, Resource, Shared, resident_memory},
+    proxy::{ActiveUpstream, Class, Generation, QueueStatus, Resource, Shared, resident_memory},
 };
 
 #[derive(Default)]
@@ -81,6 +81,9 @@ pub fn render(shared: &Shared, generation: &Generation) -> String {
         "Keys forgotten early, at max_keys.",
         tables().map(|(labels, table)| (labels, table.evictions())),
     );
+    let site_bans =
+        rules.iter().filter_map(|rule| Some((format!("{{rule=\"{}\"}}", rule.name()), rule.site_bans.as_ref()?.len())));
+    page.family("site_bans", "gauge", "Addresses that a rule has banned from the whole site.", site_bans);
 
     let by_class = |(route, counters): (&str, &StatusCounters)| {
         counters
@@ -101,9 +104,7 @@ pub fn render(shared: &Shared, generation: &Generation) -> String {
     page.histograms("queue_wait_seconds", "Time in an upstream's fair queue.", upstreams, |upstream| {
         &upstream.stats.queue_wait
     });
-    let depths =
-        upstreams.iter().map(|upstream| (format!("{{route=\"{}\"}}", upstream.route.name()), upstream.queue_depth()));
-    page.family("queue_depth", "gauge", "Requests in an upstream's fair queue.", depths);
+    load(&mut page, generation);
 
     let store = generation.limiter.store_health();
     page.single("connections", "gauge", "Open client connections.", shared.connections.open());
@@ -130,6 +131,65 @@ pub fn render(shared: &Shared, generation: &Generation) -> String {
         log::DROPPED.load(Relaxed),
     );
     page.0
+}
+
+/// How busy each route's app and queue are.
+fn load(page: &mut Page, generation: &Generation) {
+    let now = generation.limiter.now();
+    let routes: Vec<_> = generation.upstreams.iter().map(|upstream| (&**upstream, upstream.queue_status())).collect();
+    type Read<T> = fn(&ActiveUpstream, Option<&QueueStatus>, Timestamp) -> Option<T>;
+
+    let by_route: [(&str, &str, &str, Read<u64>); 6] = [
+        ("upstream_in_flight", "gauge", "Requests that the app has not yet answered.", |upstream, _, _| {
+            Some(upstream.stats.in_flight())
+        }),
+        ("upstream_errors_total", "counter", "The app's 5xx, and its failures to answer.", |upstream, _, _| {
+            Some(upstream.stats.totals().errors)
+        }),
+        (
+            "overloaded",
+            "gauge",
+            "1 from a long wait or a shed request until ten seconds after the last.",
+            |upstream, _, now| Some(upstream.stats.overloaded_for(now).is_some().into()),
+        ),
+        ("queue_depth", "gauge", "Requests in an upstream's fair queue.", |_, queue, _| {
+            Some(queue.map_or(0, |queue| queue.waiting.iter().sum::<usize>() as u64))
+        }),
+        ("places", "gauge", "An upstream's concurrency, as written or as auto has chosen it.", |_, queue, _| {
+            Some(queue?.places as u64)
+        }),
+        ("regulars", "gauge", "Clients that an upstream's queue knows as regulars.", |upstream, _, _| {
+            Some(upstream.regulars.as_ref()?.count() as u64)
+        }),
+    ];
+    for (name, kind, help, read) in by_route {
+        let samples = routes.iter().filter_map(|(upstream, queue)| {
+            Some((format!("{{route=\"{}\"}}", upstream.route.name()), read(upstream, queue.as_ref(), now)?))
+        });
+        page.family(name, kind, help, samples);
+    }
+
+    type ReadClasses = fn(&ActiveUpstream, &QueueStatus) -> [u64; 4];
+    let by_class: [(&str, &str, &str, ReadClasses); 4] = [
+        ("places_in_use", "gauge", "Places that a class holds.", |_, queue| queue.running.map(|count| count as u64)),
+        ("queue_waiting", "gauge", "A class's requests in the queue.", |_, queue| {
+            queue.waiting.map(|count| count as u64)
+        }),
+        ("shed_total", "counter", "Requests that found no place, and got a plain 503.", |upstream, _| {
+            upstream.stats.shed.totals()
+        }),
+        ("challenged_total", "counter", "Requests that found no place, and got the check page.", |upstream, _| {
+            upstream.stats.challenged.totals()
+        }),
+    ];
+    for (name, kind, help, read) in by_class {
+        let samples = routes.iter().filter_map(|(upstream, queue)| {
+            let labels = |class: Class| format!("{{route=\"{}\",class=\"{}\"}}", upstream.route.name(), class.name());
+            Some(Class::ALL.map(labels).into_iter().zip(read(upstream, queue.as_ref()?)))
+        });
+        page.family(name, kind, help, samples.flatten());
+    }
+    page.single("passes_total", "counter", "Passes that this node has given.", generation.limiter.passes_given());
 }
 
 fn capacity(page: &mut Page, shared: &Shared, generation: &Generation) {

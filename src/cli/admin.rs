@@ -6,18 +6,20 @@ use anyhow::{Context, bail};
 use http::{Request, Uri, header};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Report, Settings, client::fetch, runtime, table};
-use crate::{
-    admin::messages::{Ban, BanRequest, Inspection, KeyRequest, Reset, RuleStatus, Status},
-    algorithm::SECOND,
-    limiter::go_duration,
+use super::{
+    Report, Settings,
+    client::fetch,
+    runtime,
+    status::{self, duration},
+    table,
 };
+use crate::admin::messages::{Ban, BanRequest, Inspection, KeyRequest, Reset};
 
 const TOKEN: &str = "PENSTOCK_ADMIN_TOKEN";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Show each rule's counts, and the keys refused most
+    /// Show what is wrong now, each route's load, each rule's counts, and the keys refused most
     Status(Target),
     /// Show what a key has left under each rule
     Inspect(KeyArgs),
@@ -32,7 +34,7 @@ pub enum Command {
         #[command(flatten)]
         target: Target,
     },
-    /// Lift a ban made with `ban`
+    /// Lift a ban made with `ban`, or a rule's ban from the whole site
     Unban {
         address: String,
         #[command(flatten)]
@@ -66,7 +68,7 @@ pub struct Target {
 pub fn run(settings: &Settings, command: &Command) -> anyhow::Result<String> {
     let key = |args: &KeyArgs| KeyRequest { key: args.which.clone(), rule: args.rule.clone() };
     match command {
-        Command::Status(target) => target.call(settings, "status", None::<()>, status),
+        Command::Status(target) => target.call(settings, "status", None::<()>, status::in_text),
         Command::Inspect(args) => args.target.call(settings, "inspect", Some(key(args)), inspection),
         Command::Reset(args) => args.target.call(settings, "reset", Some(key(args)), reset),
         Command::Ban { address, span, target } => {
@@ -150,50 +152,6 @@ impl Target {
     }
 }
 
-fn duration(seconds: u64) -> String {
-    if seconds == 0 { "-".into() } else { go_duration(seconds * SECOND) }
-}
-
-fn status(status: &Status) -> String {
-    let mut text = format!(
-        "Penstock {}: {} connections, {} requests held, store: {}\n\n",
-        status.version, status.connections, status.held, status.store
-    );
-    if !status.last_reload_successful {
-        text += "The last reload was rejected, so older rules are in force. `penstock check` says why.\n\n";
-    }
-    let name = |rule: &RuleStatus| format!("{}{}", rule.name, if rule.dry_run { " (dry run)" } else { "" });
-    let rules = status.rules.iter().map(|rule| {
-        let [allowed, held, refused, would_refuse] =
-            [rule.allowed, rule.held, rule.refused, rule.would_refuse].map(|count| count.to_string());
-        [name(rule), allowed, held, refused, would_refuse, rule.keys.to_string()]
-    });
-    text += &table(["RULE", "ALLOWED", "HELD", "REFUSED", "WOULD REFUSE", "KEYS"], rules);
-    let mut keys: Vec<_> =
-        status.rules.iter().flat_map(|rule| rule.most_refused.iter().map(move |key| (rule, key))).collect();
-    keys.sort_by_key(|(_, key)| std::cmp::Reverse(key.refused));
-    if !keys.is_empty() {
-        let rows = keys.iter().take(20).map(|(rule, key)| {
-            [
-                key.key.clone(),
-                name(rule),
-                key.refused.to_string(),
-                if key.refused > 0 { format!("{}s ago", key.seconds_ago) } else { "before the start".into() },
-                duration(key.banned_for),
-            ]
-        });
-        let _ = write!(text, "\n\n{}", table(["REFUSED MOST", "RULE", "REFUSED", "LAST", "BANNED FOR"], rows));
-    }
-    if !status.bans.is_empty() {
-        let _ = write!(
-            text,
-            "\n\n{}",
-            table(["BANNED", "ENDS IN"], status.bans.iter().map(|ban| [ban.address.clone(), duration(ban.seconds)]))
-        );
-    }
-    text
-}
-
 fn inspection(inspection: &Inspection) -> String {
     let rows = inspection.rules.iter().map(|key| {
         let left = format!("{} of {} {}", key.remaining, key.limit, key.unit);
@@ -211,7 +169,8 @@ fn inspection(inspection: &Inspection) -> String {
         false => table(["RULE", "LEFT", "MORE IN", "FULL IN", "BANNED FOR", "FINGERPRINT"], rows),
     };
     if inspection.banned_for > 0 {
-        let _ = write!(text, "\nAn operator has banned this address for {} more.", duration(inspection.banned_for));
+        let who = inspection.banned_by.as_ref().map_or("An operator".into(), |rule| format!("Rule {rule}"));
+        let _ = write!(text, "\n{who} has banned this address for {} more.", duration(inspection.banned_for));
     }
     text + if inspection.exempt { "\nThis address is exempt from all rules." } else { "" }
 }

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{Report, Settings, print};
 use crate::{
     algorithm::in_words,
-    config::{Charging, Config, Listen, Rule, warnings},
+    config::{Charging, Config, Kind, Listen, Rule, warnings},
     proxy::{Machine, MemoryPlan},
     request::AddressSet,
 };
@@ -19,6 +19,8 @@ struct Checked {
     ok: bool,
     routes: Vec<Described>,
     rules: Vec<CheckedRule>,
+    /// `None` if the file does not use the check page.
+    passes: Option<String>,
     lists: Vec<CheckedList>,
     memory: Memory,
     warnings: Vec<String>,
@@ -54,6 +56,8 @@ struct CheckedRule {
     /// What one key can spend in any span of the period.
     most_per_period: Option<u64>,
     period_seconds: Option<f64>,
+    /// With `challenge`, how many budgets one address can have at once: for each key, if a pass does not replace that.
+    budgets_per_address: Option<u64>,
     max_memory_bytes: usize,
 }
 
@@ -72,6 +76,7 @@ pub fn run(settings: &Settings, report: &Report) -> anyhow::Result<String> {
             .map(|route| Described { name: route.name().into(), description: route.to_string() })
             .collect(),
         rules: config.policy.rules.iter().map(|rule| check_rule(rule, plan.max_keys, &config)).collect(),
+        passes: config.policy.challenge_in_use().map(ToString::to_string),
         lists: config
             .policy
             .lists
@@ -94,12 +99,16 @@ pub fn run(settings: &Settings, report: &Report) -> anyhow::Result<String> {
 fn check_rule(rule: &Rule, max_keys: usize, config: &Config) -> CheckedRule {
     let budget = rule.budget();
     let counted = budget.filter(|budget| budget.charging != Charging::AppTime);
+    let challenge = config.policy.challenge_in_use().filter(|_| rule.challenge && rule.kind != Kind::Deny);
+    let with_passes =
+        challenge.map(|challenge| if rule.key.is_replaced_by_pass() { challenge.most_passes_at_once() } else { 1 });
     CheckedRule {
         name: rule.name.clone(),
         description: rule.to_string(),
         algorithm: budget.map(|budget| budget.algorithm.name()),
         most_per_period: counted.map(|budget| budget.most_in_a_period()),
         period_seconds: budget.map(|budget| budget.allowance.rate.period.as_secs_f64()),
+        budgets_per_address: with_passes.map(|budgets| budgets.saturating_add(1)),
         max_memory_bytes: MemoryPlan::bytes_for(rule, max_keys, config),
     }
 }
@@ -127,10 +136,21 @@ fn in_text(checked: &Checked, config: &Config) -> String {
                 in_words(budget.allowance.rate.period).trim_start_matches("1 ")
             );
         }
+        if let Some(budgets) = rule.budgets_per_address {
+            let which = if source.key.is_replaced_by_pass() {
+                ": the one without a pass, and one for each pass"
+            } else {
+                " for each key: the one without a pass, and its own with any pass"
+            };
+            let _ = writeln!(text, "  One address can get up to {budgets} budgets{which}.");
+        }
         if rule.max_memory_bytes > 0 {
             let _ =
                 writeln!(text, "  It takes up to {} of memory.", ByteSize(rule.max_memory_bytes as u64).display().si());
         }
+    }
+    if let Some(passes) = &checked.passes {
+        let _ = writeln!(text, "\nPasses: {passes}");
     }
     if !checked.lists.is_empty() {
         text.push('\n');

@@ -1,11 +1,13 @@
 //! `penstock demo`: real requests through the real proxy to a built-in app, all on loopback.
 
-use std::{convert::Infallible, fmt::Write, future::ready, net::TcpListener, time::Duration};
+mod flood;
+
+use std::{convert::Infallible, fmt::Write, net::TcpListener, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use futures_util::future::join_all;
 use http::{Request, Response};
-use hyper::{server::conn::http1, service::service_fn};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -30,7 +32,7 @@ const COLUMN: u64 = 100;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Exit after the picture
+    /// Exit after the picture and the flood
     #[arg(long)]
     once: bool,
 }
@@ -39,11 +41,7 @@ pub fn run(args: &Args) -> anyhow::Result<String> {
     let app = TcpListener::bind("127.0.0.1:0")?;
     app.set_nonblocking(true)?;
     let mut secret = [0; 16];
-    rustls::crypto::aws_lc_rs::default_provider()
-        .secure_random
-        .fill(&mut secret)
-        .ok()
-        .context("the system gives no random numbers")?;
+    getrandom::fill(&mut secret).ok().context("the system gives no random numbers")?;
     let token = hex::encode(secret);
     let config = Origin::Text(configuration(&app.local_addr()?.to_string(), &token)).load(&[])?;
     let server = Server::start(config, Inherited::default(), None)?;
@@ -53,14 +51,21 @@ pub fn run(args: &Args) -> anyhow::Result<String> {
     server.run_while(async {
         tokio::spawn(serve_app(app));
         print(&format!("Each algorithm has a limit of 5/s, and gets the same three bursts of {BURST} requests."));
-        result = picture(&proxy).await.map(|picture| print(&picture));
+        result = async {
+            print(&picture(&proxy).await?);
+            print(flood::INTRODUCTION);
+            print(&flood::compare(&proxy).await?);
+            anyhow::Ok(())
+        }
+        .await;
         if result.is_ok() && !args.once {
             print(&format!(
                 "\nThe proxy is still serving, with 3/min on /try. The fourth of these is refused:\n\n  \
-                 curl -i http://{proxy}/try\n\nThe dashboard, with some made-up visitors:\n\n  \
+                 curl -i http://{proxy}/try\n\nThe flood goes on. A browser meets the check page here:\n\n  \
+                 http://{proxy}/protected\n\nThe dashboard, with some made-up visitors:\n\n  \
                  http://{admin}/#token={token}\n\nCtrl-C stops it."
             ));
-            visitors(&proxy).await;
+            tokio::join!(visitors(&proxy), flood::go_on(&proxy));
         }
     });
     result.map(|()| String::new())
@@ -75,14 +80,21 @@ fn configuration(app: &str, token: &str) -> String {
     for name in Algorithm::ALL.map(Algorithm::name) {
         let _ = writeln!(text, "rule.{name} = {{ match.path = '/{name}', limit = '5/s', algorithm = '{name}' }}");
     }
-    text
+    text + &flood::routes(app)
 }
 
 async fn serve_app(listener: TcpListener) -> std::io::Result<()> {
     let listener = tokio::net::TcpListener::from_std(listener)?;
-    let hello = service_fn(|_| ready(Ok::<_, Infallible>(Response::new(String::from("Hello from the app.\n")))));
+    let sites = Arc::new(flood::Sites::default());
+    let hello = service_fn(move |request: Request<Incoming>| {
+        let sites = sites.clone();
+        async move {
+            sites.work_on(request.uri()).await;
+            Ok::<_, Infallible>(Response::new(String::from("Hello from the app.\n")))
+        }
+    });
     loop {
-        tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(listener.accept().await?.0), hello));
+        tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(listener.accept().await?.0), hello.clone()));
     }
 }
 

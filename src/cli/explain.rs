@@ -8,8 +8,8 @@ use serde::Serialize;
 
 use super::{Report, Settings};
 use crate::{
-    limiter::{ActiveRule, Claim, Claims, Limiter, NoClaim},
-    request::{Facts, Quantifier, Readings, canonical, printable},
+    limiter::{ActiveRule, Claim, Claims, FORM_PATH, Limiter, NoClaim},
+    request::{Facts, Key, Quantifier, Readings, canonical, printable},
 };
 
 #[derive(clap::Args)]
@@ -34,8 +34,14 @@ struct Explanation {
     client: IpAddr,
     /// How the client's address was found.
     client_from: String,
+    asn: Option<String>,
+    country: Option<String>,
+    /// Whether it has a valid pass. `None` if the file does not use `challenge`.
+    pass: Option<bool>,
     path_readings: Vec<String>,
     route: Option<String>,
+    /// Who it is in that route's queue, if there is one.
+    queue: Option<String>,
     /// Why the request is turned away before any rule.
     error: Option<String>,
     rules: Vec<RuleExplanation>,
@@ -57,7 +63,7 @@ struct RuleExplanation {
 
 pub fn run(settings: &Settings, args: &Args) -> anyhow::Result<String> {
     let config = settings.load()?;
-    let limiter = Limiter::detached(config.policy);
+    let limiter = Limiter::detached(config.policy.clone());
     let (method, uri, headers) = args.request()?;
     let client = limiter.identify(args.from, &headers);
     let facts = limiter
@@ -72,16 +78,33 @@ pub fn run(settings: &Settings, args: &Args) -> anyhow::Result<String> {
             (false, true) => format!("the peer; it is not a trusted proxy, so {header} is ignored"),
             (_, false) => "the peer".into(),
         };
-    let rules = if facts.route.is_ok() { limiter.rules() } else { &[] };
+    let is_form = limiter.challenge().is_some() && uri.path() == FORM_PATH;
+    let route = facts.route.ok().filter(|_| !is_form);
+    let error = if is_form {
+        Some("none: Penstock takes the check page's form here, under no rule".into())
+    } else {
+        facts.route.err().map(|error| error.to_string())
+    };
+    let queue = route.and_then(|route| config.policy.queues.iter().find(|queue| queue.route == route.name));
+    let queue = queue.map(|queue| match facts.pass {
+        Some(pass) => format!("by its pass, fingerprint {}", Key::from(pass)),
+        None => format!("by {}, fingerprint {}", queue.fair_by, queue.fair_by.one_key(&facts, client)),
+    });
+    let rules = if route.is_some() { limiter.rules() } else { &[] };
     let rules = rules.iter().map(|rule| explain_rule(rule, &facts));
     // They are shown even if no rule reads them yet.
     let readings = Readings::of(uri.path());
+    let geo = config.policy.databases.look_up(client.counted_address());
     let explanation = Explanation {
         client: client.address,
         client_from,
+        asn: geo.asn.map(|asn| asn.to_string()),
+        country: geo.country.map(|country| country.to_string()),
+        pass: limiter.challenge().map(|_| facts.pass.is_some()),
         path_readings: readings.iter().flat_map(Readings::iter).map(|reading| printable(reading.as_bytes())).collect(),
-        route: facts.route.ok().map(|route| route.name.into()),
-        error: facts.route.err().map(|error| error.to_string()),
+        route: route.map(|route| route.name.into()),
+        queue,
+        error,
         rules: rules.collect(),
     };
     args.report.show(&explanation, in_text)
@@ -112,6 +135,7 @@ fn explain_rule(active: &Arc<ActiveRule>, facts: &Facts<'_>) -> RuleExplanation 
     let mut claims = Claims::new();
     let reason = match Claim::add(&mut claims, active, facts) {
         Ok(()) => {
+            claims.retain(|claim| claim.is_counted());
             let claim = claims.remove(0);
             return RuleExplanation {
                 name,
@@ -131,6 +155,7 @@ fn explain_rule(active: &Arc<ActiveRule>, facts: &Facts<'_>) -> RuleExplanation 
             fields.dedup();
             format!("its `match` does not hold for the {}", fields.join(" or the "))
         }
+        Err(NoClaim::HasPass) => "the client has a pass".into(),
         Err(NoClaim::Excepted) => "its `except` holds".into(),
         Err(NoClaim::Skipped(error)) => format!("it is skipped, because {error}"),
         Err(NoClaim::BadKey(error)) if rule.dry_run => {
@@ -142,17 +167,28 @@ fn explain_rule(active: &Arc<ActiveRule>, facts: &Facts<'_>) -> RuleExplanation 
 }
 
 fn in_text(explanation: &Explanation) -> String {
-    let mut text = format!(
-        "Client  {} ({})\nPath    {}\n",
-        explanation.client,
-        explanation.client_from,
-        explanation.path_readings.join("  or  ")
-    );
+    let mut text = format!("Client  {} ({})\n", explanation.client, explanation.client_from);
+    let geo: Vec<&str> = [&explanation.asn, &explanation.country].into_iter().filter_map(Option::as_deref).collect();
+    if !geo.is_empty() {
+        let _ = writeln!(text, "From    {}", geo.join(", "));
+    }
+    match explanation.pass {
+        Some(true) => text += "Pass    valid\n",
+        Some(false) => {
+            text += "Pass    none that is valid (one is recognised here only if [challenge] has a `secret`)\n"
+        }
+        None => {}
+    }
+    let _ = writeln!(text, "Path    {}", explanation.path_readings.join("  or  "));
     let _ = writeln!(
         text,
-        "Route   {}\n",
+        "Route   {}",
         explanation.route.as_ref().or(explanation.error.as_ref()).map_or("", String::as_str)
     );
+    if let Some(queue) = &explanation.queue {
+        let _ = writeln!(text, "Queue   {queue}");
+    }
+    text.push('\n');
     for rule in &explanation.rules {
         let _ = writeln!(
             text,

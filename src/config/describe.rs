@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use super::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging, Kind, Rule};
+use super::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Challenge, Charging, Kind, Rule};
 use crate::{
     algorithm::{MILLISECOND, Meter, in_words},
     request::{KeyPart, Matcher},
@@ -33,7 +33,31 @@ impl fmt::Display for Rule {
             }
             _ => {}
         }
+        if let Some(span) = self.site_ban {
+            let unless = if self.kind == Kind::Deny { ", unless a page caused the request" } else { "" };
+            write!(f, " The address is banned from the whole site for {}{unless}.", in_words(span))?;
+        }
+        if self.challenge {
+            f.write_str(" Browsers that it refuses get the check page, and ")?;
+            f.write_str(match self.kind {
+                Kind::Deny => "a pass lets them in.",
+                _ if self.key.is_replaced_by_pass() => "each pass is counted apart.",
+                _ => "with a pass the key is counted apart for each address.",
+            })?;
+        }
         f.write_str(if self.dry_run { " A dry run: it refuses nothing." } else { "" })
+    }
+}
+
+impl fmt::Display for Challenge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "each lasts {}. One address can get {}, and so hold up to {} at once.",
+            in_words(self.lasts),
+            self.per_address,
+            self.most_passes_at_once()
+        )
     }
 }
 

@@ -34,6 +34,7 @@ pub(super) fn home_of(name: &str) -> Option<&'static str> {
         (CLIENT, "under [client]"),
         (UPSTREAM, "under [upstream]"),
         (STORE, "under [store]"),
+        (CHALLENGE, "under [challenge]"),
     ];
     homes.into_iter().find(|(fields, _)| fields.iter().any(|field| field.name == name)).map(|(_, home)| home)
 }
@@ -62,6 +63,7 @@ pub(super) const FILE: &[Field] = &[
     field("client", Table(CLIENT), "How a request's client is found."),
     field("rule", Named(&Table(RULE)), "Limits. Every rule that matches a request applies."),
     field("refusal", Table(REFUSAL), "The answer to a refused request."),
+    field("challenge", Table(CHALLENGE), "The check page, and the passes that it gives."),
     field("store", Table(STORE), "Where counts and bans are kept."),
     field("timeouts", Table(TIMEOUTS), "How long Penstock waits."),
     field("admin", Table(ADMIN), "Health, metrics, the API and the dashboard. Off by default."),
@@ -75,9 +77,15 @@ pub(super) const UPSTREAM: &[Field] = &[
     field("ca", Text, "A PEM file of extra roots for https://."),
     field("max_body", Either(&Text, &Integer), "The largest request body, such as \"100MB\". Default: none."),
     field("response_timeout", Text, "From the end of the request to the response head. Default \"60s\"."),
-    field("concurrency", Integer, "Requests that the app gets at once; the rest queue fairly. Default: none."),
+    field(
+        "concurrency",
+        Either(&Integer, &Choice(&["auto"])),
+        "Requests that the app gets at once, or \"auto\"; the rest queue fairly. Default: none.",
+    ),
     field("queue", Integer, "The size of that queue. Default 1000."),
     field("max_wait", Text, "The longest time in that queue. Default \"10s\"."),
+    field("fair_by", TEXTS, "Any key: who counts as one client in that queue. Default \"ip\"."),
+    field("challenge", Boolean, "Give browsers that wait or are shed the check page. Default false."),
 ];
 
 pub(super) const ROUTE: &[Field] = &[
@@ -107,12 +115,17 @@ pub(super) const CLIENT: &[Field] = &[
     field("proxy_protocol", Boolean, "Accept PROXY v1 and v2 from trusted proxies. Default false."),
     field("ipv6_prefix", Integer, "The IPv6 prefix that counts as one client. Default 64."),
     field("exempt", TEXTS, "Clients to which no rule applies."),
+    field("databases", TEXTS, "Files in MaxMind's .mmdb format, which give `asn` and `country`."),
 ];
 
 pub(super) const RULE: &[Field] = &[
     field("match", List(&Table(MATCHER)), "The requests that the rule is about. Default: all."),
     field("except", List(&Table(MATCHER)), "Requests that it leaves out."),
-    field("key", TEXTS, "ip (default), ip/24, header:NAME, cookie:NAME, query:NAME, bearer, host, path or global."),
+    field(
+        "key",
+        TEXTS,
+        "ip (default), ip/24, asn, country, header:NAME, cookie:NAME, query:NAME, bearer, host, path or global.",
+    ),
     field("on_missing_key", Choice(&["ip", "skip", "refuse"]), "What to do without the key. Default \"ip\"."),
     field("limit", Text, "A rate, such as \"100/min\" or \"5/15min\"."),
     field("concurrency", Integer, "Requests in flight for each key."),
@@ -135,6 +148,16 @@ pub(super) const RULE: &[Field] = &[
         "Count only these answers; \"4xx\" is a class. Default: all.",
     ),
     field("ban_for", Text, "After a refusal, refuse the key on this rule for so long."),
+    field(
+        "ban_scope",
+        Choice(&["rule", "site"]),
+        "\"site\" also refuses every request from the address. Default \"rule\".",
+    ),
+    field(
+        "challenge",
+        Boolean,
+        "Refuse browsers with the check page, and count those with a pass apart. Default false.",
+    ),
     field("quota_headers", Choice(&["x-ratelimit", "none"]), "Send X-RateLimit-Limit, -Remaining and -Reset."),
     field("tier", Named(&Table(TIER)), "Other numbers for listed keys."),
     field("dry_run", Boolean, "Decide, log and count, and affect nothing. Default false."),
@@ -152,6 +175,8 @@ pub(super) const MATCHER: &[Field] = &[
     field("method", TEXTS, "GET covers HEAD."),
     field("host", TEXTS, "A name, or \"*.example.com\"."),
     field("ip", TEXTS, "Addresses, ranges, \"private\" or \"file:PATH\"."),
+    field("asn", List(&Either(&Integer, &Text)), "Autonomous systems, such as 64496. Needs `databases` in [client]."),
+    field("country", TEXTS, "Two-letter codes, such as \"DE\". Needs `databases` in [client]."),
     field("header", Named(&TEXTS), "Header values, with `*` as a wildcard."),
     field("query", Named(&TEXTS), "Query parameter values, with `*` as a wildcard."),
     field("route", TEXTS, "Names of routes. [upstream] is \"default\"."),
@@ -164,6 +189,13 @@ pub(super) const REFUSAL: &[Field] = &[
     field("content_type", Text, "The body's type. Default: by the file's extension, else plain text."),
     field("headers", Named(&Text), "Further headers."),
     field("cors_origins", TEXTS, "Origins that may read Penstock's own answers, or \"*\"."),
+];
+
+pub(super) const CHALLENGE: &[Field] = &[
+    field("lasts", Text, "How long a pass is good for. Default \"1day\"."),
+    field("per_address", Text, "The passes that one address can get. Default \"50/day\"."),
+    field("secret", Text, "What passes are signed with. Default: made once, and kept in the state file or Redis."),
+    field("page", Text, "An HTML file in which {form} stands for the form. Default: built in."),
 ];
 
 pub(super) const STORE: &[Field] = &[

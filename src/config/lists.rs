@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Kind, Policy, node::Node};
+use super::{Kind, Policy, crawlers, node::Node};
 use crate::request::{AddressSet, parse_ranges};
 
 /// Entries that end like this are more likely files than keys.
@@ -40,14 +40,16 @@ pub(super) enum Entry {
     Odd(&'static str),
 }
 
-/// Gives each entry to `add`, reading `file:PATH` as one entry a line. A file's first mistake is reported.
+/// Gives each entry to `add`, reading `file:PATH` as one entry a line or as a crawler's ranges. A file's first mistake is reported.
 pub(super) fn for_each(node: Node<'_>, owner: Owner, mut add: impl FnMut(&str) -> Result<Entry, String>) {
     let mut list = List { owner, entries: 0, files: Vec::new(), warnings: Vec::new() };
     for (index, item) in node.items().into_iter().enumerate() {
         item.with(|entry| {
             if let Some(name) = entry.strip_prefix("file:") {
                 let path = item.source.resolve(name.trim());
-                return list.read_file(&item.source.text_of(&path)?, path, &mut add);
+                let text = item.source.text_of(&path)?;
+                let read = if crawlers::is_json(&text) { List::read_ranges } else { List::read_lines };
+                return read(&mut list, &text, path, &mut add);
             }
             list.entries += 1;
             let has_file_ending =
@@ -72,11 +74,27 @@ pub(super) fn for_each(node: Node<'_>, owner: Owner, mut add: impl FnMut(&str) -
 }
 
 impl List {
-    fn read_file(
+    fn read_ranges(
+        &mut self,
+        json: &str,
+        path: PathBuf,
+        add: &mut dyn FnMut(&str) -> Result<Entry, String>,
+    ) -> Result<(), String> {
+        let in_file = |mistake| format!("{}: {mistake}", path.display());
+        let ranges = crawlers::ranges(json).map_err(in_file)?;
+        for range in &ranges {
+            parse_ranges(range.trim()).and_then(|_| add(range.trim())).map_err(in_file)?;
+        }
+        self.entries += ranges.len();
+        self.files.push((path, ranges.len()));
+        Ok(())
+    }
+
+    fn read_lines(
         &mut self,
         text: &str,
         path: PathBuf,
-        add: &mut impl FnMut(&str) -> Result<Entry, String>,
+        add: &mut dyn FnMut(&str) -> Result<Entry, String>,
     ) -> Result<(), String> {
         let mut entries = 0;
         let mut first_oddity = None;

@@ -1,15 +1,15 @@
 //! `match` and `except`.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fmt::Display, str::FromStr};
 
 use http::{HeaderName, Method};
 
 use super::{
-    fields,
+    databases, fields,
     lists::{self, Owner},
     node::{Node, suggest},
 };
-use crate::request::{Matcher, ValuePatterns};
+use crate::request::{KeyPart, Matcher, ValuePatterns};
 
 /// The names that a matcher's `route` may use.
 pub(super) type RouteNames = BTreeSet<String>;
@@ -37,12 +37,19 @@ pub(super) fn read(node: Node<'_>, routes: &RouteNames) -> Option<Matcher> {
         methods: table.read("method", |node| node.each(|item| item.with(method))).unwrap_or_default(),
         hosts: table.read("host", |node| node.each(|item| item.parse())).unwrap_or_default(),
         addresses: table.read("ip", |node| lists::addresses(node, Owner::Matcher)),
+        asns: table.read("asn", |node| from_database(node, &KeyPart::Asn)).unwrap_or_default(),
+        countries: table.read("country", |node| from_database(node, &KeyPart::Country)).unwrap_or_default(),
         headers: named("header")
             .filter_map(|node| Some((node.check(header_name(node.name))?, values(node)?)))
             .collect(),
         queries: named("query").filter_map(|node| Some((node.name.into(), values(node)?))).collect(),
         routes: table.read("route", |node| node.each(route)).unwrap_or_default(),
     })
+}
+
+fn from_database<T: FromStr<Err: Display>>(node: Node<'_>, field: &KeyPart) -> Option<Vec<T>> {
+    databases::require(node, field)?;
+    node.each(|item| item.parse())
 }
 
 fn method(text: &str) -> Result<Method, &'static str> {

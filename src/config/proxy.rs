@@ -3,7 +3,7 @@
 use std::{num::NonZero, thread};
 
 use super::{
-    ConfigError, Origin, Policy, client, read_policy,
+    ConfigError, Origin, Policy, client, databases, read_policy, require_a_rule,
     route::{self, Route},
     serving::{self, Listen, Log, Ports, Timeouts},
     source::{Source, Stamps},
@@ -45,11 +45,16 @@ impl Origin {
             let ports = serving::ports(file, listen);
             let tls = file.read("tls", tls::read);
             let own: Vec<Listen> = ports.listen.iter().chain(tls.iter().flat_map(|tls| &tls.listen)).copied().collect();
+            let databases = databases::read(file);
             let routes = route::read_all(file, &own);
+            if !route::any_has_concurrency(file) {
+                require_a_rule(file, ", or give [upstream] a `concurrency`");
+            }
+            let queues = routes.iter().filter_map(Route::queue).collect();
             let (client, proxy_protocol) = client::read(file);
             let router = Router::new(routes.iter().map(|route| route.selector.clone()).collect());
             Config {
-                policy: Policy { router, ..read_policy(file, client, &route::names(file)) },
+                policy: Policy { router, ..read_policy(file, client, databases, &route::names(file), queues) },
                 routes,
                 ports,
                 tls,

@@ -12,7 +12,7 @@ use http::{HeaderValue, Uri, uri::Authority};
 use rustls::{ClientConfig, pki_types::ServerName};
 
 use super::{
-    Listen, fields,
+    Listen, Queue, databases, fields,
     matcher::RouteNames,
     node::{Node, Section},
     serving::parse_size,
@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     algorithm::{MINUTE, SECOND, Span},
-    request::{DEFAULT_ROUTE, Matcher, PathPattern, Selector},
+    request::{DEFAULT_ROUTE, KeyPart, KeySpec, Matcher, PathPattern, Selector},
 };
 
 #[derive(Clone, Debug)]
@@ -39,9 +39,19 @@ pub struct Upstream {
     pub forwarded_headers: bool,
     pub max_body: Option<u64>,
     pub response_timeout: Span,
-    pub concurrency: Option<usize>,
+    pub concurrency: Option<Concurrency>,
     pub queue: usize,
     pub max_wait: Span,
+    /// Who counts as one client in the queue.
+    pub fair_by: KeySpec,
+    /// Whether the queue shows the check page.
+    pub challenge: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Concurrency {
+    Fixed(usize),
+    Auto,
 }
 
 /// One URL of an upstream.
@@ -76,6 +86,11 @@ impl Route {
     pub fn name(&self) -> &str {
         &self.selector.name
     }
+
+    pub(super) fn queue(&self) -> Option<Queue> {
+        let Upstream { concurrency, fair_by, challenge, .. } = &self.upstream;
+        concurrency.map(|_| Queue { route: self.name().into(), fair_by: fair_by.clone(), challenge: *challenge })
+    }
 }
 
 impl fmt::Display for Route {
@@ -84,7 +99,18 @@ impl fmt::Display for Route {
             Matcher { hosts: self.selector.hosts.clone(), paths: self.selector.paths.clone(), ..Matcher::default() };
         let members: Vec<_> = self.upstream.members.iter().map(ToString::to_string).collect();
         write!(f, "forwards {requests} to {}", members.join(" and "))?;
-        self.upstream.concurrency.iter().try_for_each(|count| write!(f, ", {count} at once"))
+        match self.upstream.concurrency {
+            Some(Concurrency::Fixed(count)) => write!(f, ", {count} at once")?,
+            Some(Concurrency::Auto) => f.write_str(", as many at once as the app is found to take")?,
+            None => {}
+        }
+        if self.upstream.fair_by.0 != [KeyPart::Ip] {
+            write!(f, ", shared fairly by {}", self.upstream.fair_by)?;
+        }
+        if self.upstream.challenge {
+            f.write_str(". When it is busy, browsers without a pass get the check page")?;
+        }
+        Ok(())
     }
 }
 
@@ -107,6 +133,13 @@ pub(super) fn names(file: &Section<'_>) -> RouteNames {
         names.insert(DEFAULT_ROUTE.into());
     }
     names
+}
+
+/// Whether any upstream has a `concurrency`, even one with a mistake.
+pub(super) fn any_has_concurrency(file: &Section<'_>) -> bool {
+    let routes = file.get("route").map(|routes| routes.entries()).unwrap_or_default();
+    let mut upstreams = routes.iter().filter_map(|route| route.child("upstream")).chain(file.get("upstream"));
+    upstreams.any(|upstream| upstream.child("concurrency").is_some())
 }
 
 /// `own` is where Penstock itself listens.
@@ -177,7 +210,7 @@ fn upstream(node: Node<'_>, own: &[Listen], trust: &Trust) -> Option<Upstream> {
     let secure = members.iter().flatten().any(|member| member.tls_name.is_some());
     if let Some(table) = &table {
         if !table.has("concurrency") {
-            table.forbid(&["queue", "max_wait"], "there is a queue only with `concurrency`");
+            table.forbid(&["queue", "max_wait", "fair_by", "challenge"], "there is a queue only with `concurrency`");
         }
         if !secure && members.is_some() {
             table.forbid(&["ca"], "no URL is https://");
@@ -192,11 +225,21 @@ fn upstream(node: Node<'_>, own: &[Listen], trust: &Trust) -> Option<Upstream> {
         forwarded_headers: field("forwarded_headers").and_then(|node| node.boolean()).unwrap_or(true),
         max_body: field("max_body").and_then(|node| node.with(max_body)),
         response_timeout: field("response_timeout").and_then(|node| node.positive_span()).unwrap_or(MINUTE),
-        concurrency: field("concurrency").and_then(|node| node.integer(1..=1_000_000)),
+        concurrency: field("concurrency").and_then(|node| node.with(concurrency)),
         queue: field("queue").and_then(|node| node.integer(0..=100_000)).unwrap_or(1000),
         max_wait: field("max_wait").and_then(|node| node.span()).unwrap_or(10 * SECOND),
+        fair_by: field("fair_by").and_then(databases::key).unwrap_or(KeySpec(vec![KeyPart::Ip])),
+        challenge: field("challenge").and_then(|node| node.boolean()).unwrap_or(false),
         members: members?,
     })
+}
+
+fn concurrency(text: &str) -> Result<Concurrency, &'static str> {
+    match text.replace('_', "").parse() {
+        Ok(count @ 1..=1_000_000) => Ok(Concurrency::Fixed(count)),
+        _ if text.eq_ignore_ascii_case("auto") => Ok(Concurrency::Auto),
+        _ => Err("`concurrency` is a whole number from 1 to 1000000, or \"auto\""),
+    }
 }
 
 fn host_header(text: &str) -> Result<HostHeader, &'static str> {

@@ -3,9 +3,9 @@
 use http::HeaderName;
 
 use super::{
-    APP_TIME_TOKEN, Budget, Charging, Refusal, fields, limit,
+    APP_TIME_TOKEN, Budget, Charging, Refusal, databases, fields, limit,
     matcher::{self, RouteNames},
-    node::Node,
+    node::{Node, Section},
     refusal,
 };
 use crate::{
@@ -22,6 +22,10 @@ pub struct Rule {
     pub key: KeySpec,
     pub on_missing_key: OnMissingKey,
     pub kind: Kind,
+    /// Whether it refuses browsers with the check page, and counts those with a pass apart.
+    pub challenge: bool,
+    /// How long an address that it refuses is banned from the whole site.
+    pub site_ban: Option<Span>,
     pub dry_run: bool,
     pub refusal: Refusal,
 }
@@ -88,6 +92,7 @@ impl Rule {
         self.key.needs().union(Needs {
             path: costs_by_path || self.matchers().any(|matcher| !matcher.paths.is_empty()),
             host: self.matchers().any(|matcher| !matcher.hosts.is_empty()),
+            geo: self.matchers().any(Matcher::reads_geo),
         })
     }
 
@@ -102,15 +107,19 @@ pub(super) fn read(node: Node<'_>, shared: &Refusal, routes: &RouteNames) -> Opt
     let table = node.table(fields::RULE)?;
     let matchers = |field| table.read(field, |node| node.each(|item| matcher::read(item, routes))).unwrap_or_default();
     let (matches, excepts) = (matchers("match"), matchers("except"));
-    let key = KeySpec(table.read("key", |node| node.each(|item| item.parse())).unwrap_or(vec![KeyPart::Ip]));
+    let key = table.read("key", databases::key).unwrap_or(KeySpec(vec![KeyPart::Ip]));
     let choices = [("ip", OnMissingKey::Ip), ("skip", OnMissingKey::Skip), ("refuse", OnMissingKey::Refuse)];
     let on_missing_key = table.read("on_missing_key", |node| node.choice(&choices)).unwrap_or(OnMissingKey::Ip);
-    if on_missing_key != OnMissingKey::Ip && !key.0.iter().any(KeyPart::is_value) {
-        table.forbid(&["on_missing_key"], "only a header, cookie, query or bearer key can be missing");
+    if on_missing_key != OnMissingKey::Ip && !key.0.iter().any(|part| part.is_value() || part.is_geo()) {
+        table.forbid(&["on_missing_key"], "only a header, cookie, query, bearer, asn or country key can be missing");
     }
     let dry_run = table.read("dry_run", |node| node.boolean()).unwrap_or(false);
+    let challenge = table.read("challenge", |node| node.boolean()).unwrap_or(false);
+    let site_ban = site_ban(&table);
 
-    let only = |own: &[&str], why| table.allow_only(&[&["match", "except", "dry_run", "refusal"], own].concat(), why);
+    let only = |own: &[&str], why| {
+        table.allow_only(&[&["match", "except", "challenge", "dry_run", "refusal"], own].concat(), why)
+    };
     let kind = if let Some(limit) = table.get("limit") {
         table.forbid(
             &["concurrency", "app_time", "deny"],
@@ -119,7 +128,7 @@ pub(super) fn read(node: Node<'_>, shared: &Refusal, routes: &RouteNames) -> Opt
         limit::read_limit(&table, limit, &key).map(|budget| Kind::Budget(budget.into()))
     } else if let Some(app_time) = table.get("app_time") {
         only(
-            &["app_time", "key", "on_missing_key", "ban_for"],
+            &["app_time", "key", "on_missing_key", "ban_for", "ban_scope"],
             "an `app_time` rule charges time, and is always a token bucket",
         );
         limit::read_app_time(&table, app_time, &key).map(|budget| Kind::Budget(budget.into()))
@@ -131,7 +140,15 @@ pub(super) fn read(node: Node<'_>, shared: &Refusal, routes: &RouteNames) -> Opt
         let max_wait = table.read("max_wait", |node| node.span()).unwrap_or_default();
         count.integer(1..=1_000_000_000).map(|count| Kind::Places { count, max_wait })
     } else if let Some(deny) = table.get("deny") {
-        only(&["deny"], "a `deny` rule counts nothing");
+        only(&["deny", "ban_for", "ban_scope"], "a `deny` rule counts nothing");
+        if challenge {
+            table.forbid(&["ban_for"], "a pass lifts no ban, so the check page would let nobody in");
+        } else if !has_site_scope(&table) {
+            table.forbid(
+                &["ban_for"],
+                "this rule refuses the address anyway. To ban it everywhere, add ban_scope = \"site\"",
+            );
+        }
         deny.require(deny.boolean()?, "`deny = false` does nothing: remove the rule, or try it with `dry_run = true`")
             .map(|()| Kind::Deny)
     } else {
@@ -144,5 +161,27 @@ pub(super) fn read(node: Node<'_>, shared: &Refusal, routes: &RouteNames) -> Opt
         Some(own) => refusal::read(own, inherited)?,
         None => inherited,
     };
-    Some(Rule { name: node.label()?, matches, excepts, key, on_missing_key, kind: kind?, dry_run, refusal })
+    Some(Rule {
+        name: node.label()?,
+        matches,
+        excepts,
+        key,
+        on_missing_key,
+        kind: kind?,
+        challenge,
+        site_ban,
+        dry_run,
+        refusal,
+    })
+}
+
+fn has_site_scope(table: &Section<'_>) -> bool {
+    table.read("ban_scope", |node| node.choice(&[("rule", false), ("site", true)])).unwrap_or(false)
+}
+
+fn site_ban(table: &Section<'_>) -> Option<Span> {
+    if !table.has("ban_for") {
+        table.forbid(&["ban_scope"], "there is a ban only with `ban_for`");
+    }
+    if has_site_scope(table) { table.read("ban_for", |node| node.positive_span()) } else { None }
 }

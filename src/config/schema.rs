@@ -9,7 +9,6 @@ pub fn schema() -> Value {
     let mut schema = of(&Type::Table(FILE));
     schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
     schema["title"] = "Penstock configuration".into();
-    schema["required"] = json!(["rule"]);
     schema
 }
 

@@ -1,7 +1,7 @@
 //! The text being read, the files that it names, and the mistakes found so far.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     env, fs, io,
     ops::Range,
     os::unix::fs::MetadataExt,
@@ -14,7 +14,9 @@ use toml::{
 };
 
 use super::{
-    ConfigError, Origin, fields,
+    ConfigError, Origin,
+    databases::GeoFields,
+    fields,
     lists::List,
     mistake::MAX_SHOWN,
     node::{Node, Section},
@@ -42,6 +44,7 @@ impl Stamps {
 }
 
 pub(super) struct Source {
+    pub geo_fields: Cell<GeoFields>,
     folder: PathBuf,
     stamps: RefCell<Stamps>,
     lists: RefCell<Vec<List>>,
@@ -78,7 +81,13 @@ impl Source {
 
     fn new(origin: &Origin) -> Self {
         let folder = origin.path().and_then(Path::parent).unwrap_or(Path::new("")).into();
-        Self { folder, stamps: RefCell::default(), lists: RefCell::default(), mistakes: RefCell::default() }
+        Self {
+            geo_fields: Cell::default(),
+            folder,
+            stamps: RefCell::default(),
+            lists: RefCell::default(),
+            mistakes: RefCell::default(),
+        }
     }
 
     fn text(&self, origin: &Origin) -> Result<String, ConfigError> {
@@ -117,21 +126,26 @@ impl Source {
     }
 
     /// Reads a file, and notes it as one whose change means a reload.
-    pub fn text_of(&self, path: &Path) -> Result<String, String> {
+    pub fn bytes_of(&self, path: &Path) -> Result<Vec<u8>, String> {
         let stamp = Stamps::of(path);
         let too_large = stamp.1.is_some_and(|(_, length, ..)| length > MAX_FILE);
         self.stamps.borrow_mut().0.push(stamp);
-        let text = if too_large { Err(io::Error::other("it is larger than 128 MB")) } else { fs::read_to_string(path) };
-        let text = text.map_err(|error| {
+        let bytes = if too_large { Err(io::Error::other("it is larger than 128 MB")) } else { fs::read(path) };
+        bytes.map_err(|error| {
             let cause = match error.kind() {
-                io::ErrorKind::InvalidData => "it is not UTF-8 text; save it as UTF-8".into(),
                 io::ErrorKind::IsADirectory => "it is a folder. Docker mounts one where the host has no such file: \
                     mount a file that exists, or set PENSTOCK_UPSTREAM and PENSTOCK_LIMIT instead"
                     .into(),
                 _ => error.to_string(),
             };
             format!("cannot read {}: {cause}", path.display())
-        })?;
+        })
+    }
+
+    /// As [`Self::bytes_of`], for text.
+    pub fn text_of(&self, path: &Path) -> Result<String, String> {
+        let text = String::from_utf8(self.bytes_of(path)?)
+            .map_err(|_| format!("cannot read {}: it is not UTF-8 text; save it as UTF-8", path.display()))?;
         Ok(text.trim_start_matches('\u{feff}').into())
     }
 }

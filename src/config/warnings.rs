@@ -5,13 +5,17 @@ use std::collections::HashMap;
 use super::{Budget, Charging, Policy, Rule};
 use crate::request::{HostPattern, KeyPart, Matcher, PathPattern};
 
-pub fn warnings(Policy { rules, client, lists, .. }: &Policy) -> Vec<String> {
+/// One pass is enough to try secrets against, at any speed.
+const SHORTEST_SAFE_SECRET: usize = 16;
+
+pub fn warnings(policy: &Policy) -> Vec<String> {
+    let Policy { rules, client, lists, challenge, .. } = policy;
     let guards = Guards::among(rules);
     let mut warnings = Vec::new();
     for rule in rules {
         let risk = if rule.key.0.iter().any(KeyPart::is_value) {
             "a client can invent values for its key, and each gets a fresh budget"
-        } else if !rule.key.tells_clients_apart() {
+        } else if !rule.key.tells_clients_apart() && !rule.challenge {
             "one client can use up a budget that all share"
         } else {
             continue;
@@ -22,6 +26,14 @@ pub fn warnings(Policy { rules, client, lists, .. }: &Policy) -> Vec<String> {
     }
     if [[1, 0, 0, 0], [223, 0, 0, 0]].into_iter().all(|address| client.trusted_proxies.contains(address.into())) {
         warnings.push("`trusted_proxies` covers the whole internet, so any client can name its own address.".into());
+    }
+    if let Some(challenge) = challenge {
+        if policy.challenge_in_use().is_none() {
+            warnings.push("[challenge] has no effect until [upstream] or a rule has challenge = true.".into());
+        }
+        if challenge.secret.as_ref().is_some_and(|secret| secret.0.len() < SHORTEST_SAFE_SECRET) {
+            warnings.push("the `secret` in [challenge] is short, and whoever guesses it can make passes. Use the output of: openssl rand -hex 16".into());
+        }
     }
     warnings.extend(lists.iter().flat_map(|list| list.warnings.clone()));
     warnings

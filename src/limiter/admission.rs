@@ -2,9 +2,12 @@
 
 use std::{cmp::Reverse, sync::Arc};
 
+use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::{
+    bans::Ban,
+    challenge::PageRequest,
     claim::{Claim, Claims, NoClaim},
     decision::Decision,
     hold_limits::HoldSlot,
@@ -32,6 +35,8 @@ pub struct Admission<'a, 'f> {
     now: Timestamp,
     /// What stopped the request when it was last decided, if anything did.
     obstacle: Option<Obstacle>,
+    /// It was rejected with the check page.
+    is_challenged: bool,
 }
 
 pub enum Verdict<'a> {
@@ -74,8 +79,7 @@ pub struct Waiter {
 enum Obstacle {
     /// The index of the claim whose rule stops the request.
     Claim(usize),
-    /// What is left of an operator's ban.
-    Ban(Span),
+    Ban(Ban),
     Unavailable,
 }
 
@@ -126,7 +130,7 @@ impl Limiter {
                 Ok(()) | Err(_) => {}
             }
         }
-        Ok(Admission { limiter: self, facts, claims, now: now(), obstacle: None })
+        Ok(Admission { limiter: self, facts, claims, now: now(), obstacle: None, is_challenged: false })
     }
 }
 
@@ -135,7 +139,7 @@ impl<'a> Admission<'a, '_> {
     pub async fn decide(&mut self, attempt: Attempt) -> Verdict<'a> {
         let state = &self.limiter.state;
         let now = self.now;
-        let ban = self.facts.client.and_then(|client| state.store.ban_on(client.address, now));
+        let ban = self.facts.client.and_then(|client| self.limiter.ban_on(client, now));
         for claim in &mut self.claims {
             claim.take_permit(now);
         }
@@ -188,8 +192,11 @@ impl<'a> Admission<'a, '_> {
             None => first_with(Outcome::WouldRefuse)
                 .or_else(|| first_with(Outcome::Held))
                 .unwrap_or((Outcome::Allowed, None)),
-            Some(Obstacle::Claim(index)) => (Outcome::Refused, Some(self.claims[index].rule.name())),
-            Some(Obstacle::Ban(_)) => (Outcome::Banned, None),
+            Some(Obstacle::Claim(index)) => {
+                let outcome = if self.is_challenged { Outcome::Challenged } else { Outcome::Refused };
+                (outcome, Some(self.claims[index].rule.name()))
+            }
+            Some(Obstacle::Ban(ban)) => (Outcome::Banned, ban.rule.map(|index| self.limiter.rules()[index].name())),
             Some(Obstacle::Unavailable) => (Outcome::Unavailable, None),
         };
         Decision { time: self.now, outcome, rule, claims: &self.claims }
@@ -253,12 +260,12 @@ impl<'a> Admission<'a, '_> {
         Terms { may_pass: !is_banned && !self.enforced().any(is_stopped), may_hold }
     }
 
-    fn find_obstacle(&self, terms: Terms, ban: Option<Span>, store_failed: bool) -> Option<Obstacle> {
+    fn find_obstacle(&self, terms: Terms, ban: Option<Ban>, store_failed: bool) -> Option<Obstacle> {
         // A ban's answer says when to come back, which would be untrue of a request that is denied.
-        if let Some(span) = ban
+        if let Some(ban) = ban
             && !self.is_denied()
         {
-            return Some(Obstacle::Ban(span));
+            return Some(Obstacle::Ban(ban));
         }
         let claims = self.claims.iter().enumerate();
         let stopped = claims.filter(|(_, claim)| claim.is_enforced() && !terms.admits(claim.result.status));
@@ -351,7 +358,7 @@ impl<'a> Admission<'a, '_> {
                 let is_blocked = claim.result.status == CheckStatus::Blocked;
                 (Reason::Rule(claim.rule), if is_blocked { RETRY_HINT } else { Span::ZERO })
             }
-            Obstacle::Ban(span) => (Reason::Ban, span),
+            Obstacle::Ban(ban) => (Reason::Ban, ban.remaining),
             Obstacle::Unavailable => return Rejection::new(Reason::Unavailable, self.facts, &self.limiter.refusal),
         };
         let mut rejection = Rejection::new(reason, self.facts, &self.limiter.refusal);
@@ -359,9 +366,41 @@ impl<'a> Admission<'a, '_> {
             let waits = self.enforced().map(|claim| claim.result.wait.max(claim.delay));
             let wait = waits.fold(at_least, Span::max);
             rejection.wait = Some(wait);
-            let keys = self.claims.iter().map(|claim| (&**claim.rule, claim.key, claim.tier));
+            let keys = self
+                .claims
+                .iter()
+                .filter(|claim| claim.is_counted())
+                .map(|claim| (&**claim.rule, claim.key, claim.tier));
             rejection.quota = Quota::tightest(keys, self.now).map(|quota| quota.for_refusal(wait));
         }
+        self.start_site_bans();
+        if let Obstacle::Claim(_) = obstacle {
+            rejection.check_page = self.check_page().map(Box::new);
+            self.is_challenged = rejection.check_page.is_some();
+        }
         rejection
+    }
+
+    /// A trap bans nobody for what a page made them ask for, or one image in a comment would ban its readers.
+    fn start_site_bans(&self) {
+        let Some(client) = self.facts.client else { return };
+        for claim in self.claims.iter().filter(|claim| claim.rule.site_bans.is_some()) {
+            let status = claim.result.status;
+            if status == CheckStatus::Exhausted || (status == CheckStatus::Denied && !self.facts.is_caused_by_page()) {
+                self.limiter.start_site_ban(claim.rule, client, self.now);
+            }
+        }
+    }
+
+    /// The check page, if this is a request for a page and a pass would remove all that stops it.
+    fn check_page(&self) -> Option<Bytes> {
+        let challenge = self.limiter.challenge()?;
+        let Facts { method, uri, headers, client, .. } = *self.facts;
+        let client = client?;
+        let mut refusing = self.enforced().filter(|claim| claim.outcome == Some(Outcome::Refused));
+        if !refusing.all(Claim::is_helped_by_pass) || self.limiter.ban_on(client, self.now).is_some() {
+            return None;
+        }
+        challenge.page_for(&PageRequest::new(method, uri, headers, client)?)
     }
 }

@@ -35,7 +35,18 @@ pub struct Claim<'a> {
     pub(super) delay: Span,
     /// What the key is made of, unless only its fingerprint is known.
     identity: Option<Identity<'a>>,
+    counted: Counted,
     permit: Option<Permit>,
+}
+
+/// Whom a claim counts the request against.
+#[derive(Clone, Copy, PartialEq)]
+enum Counted {
+    ByKey,
+    /// The rule has `challenge` and the client a pass, so its key is one that others do not have.
+    Apart,
+    /// Nobody. The key is the one that such a client would have without its pass, which lifts no ban on that.
+    OnlyForBan,
 }
 
 /// A request's claims, in the order of the rules. It has several on one rule if it has several keys.
@@ -46,6 +57,8 @@ pub enum NoClaim {
     Exempt,
     Unmatched,
     Excepted,
+    /// The rule denies only clients without a pass.
+    HasPass,
     /// The key is missing, and the rule says to skip, or the request is a preflight.
     Skipped(KeyError),
     /// The request cannot be keyed, and is rejected unless the rule is in a dry run.
@@ -69,6 +82,10 @@ impl<'a> Claim<'a> {
         if config.excepts(facts) {
             return Err(NoClaim::Excepted);
         }
+        let pass = if config.challenge { facts.pass.zip(facts.client) } else { None };
+        if pass.is_some() && config.kind == Kind::Deny {
+            return Err(NoClaim::HasPass);
+        }
         let identities = match config.key.identify(facts, config.on_missing_key) {
             Ok(identities) => identities,
             Err(error @ KeyError::Missing(_))
@@ -86,8 +103,16 @@ impl<'a> Claim<'a> {
         for identity in identities {
             let tier = config.budget().and_then(|budget| budget.tier_of(&config.key, &identity, address));
             let mut claim = Self::with_key(rule, identity.key(), tier, facts);
-            claim.identity = Some(identity);
-            claims.push(claim);
+            let Some((pass, client)) = pass else {
+                claim.identity = Some(identity);
+                claims.push(claim);
+                continue;
+            };
+            if config.budget().is_some_and(|budget| budget.ban_for.is_some()) {
+                claims.push(Self { cost: 0, counted: Counted::OnlyForBan, ..claim });
+            }
+            let key = config.key.key_with_pass(&identity, pass, client);
+            claims.push(Self { counted: Counted::Apart, ..Self::with_key(rule, key, tier, facts) });
         }
         Ok(())
     }
@@ -104,6 +129,7 @@ impl<'a> Claim<'a> {
             result: CheckResult::PASS,
             delay: Span::ZERO,
             identity: None,
+            counted: Counted::ByKey,
             permit: None,
         }
     }
@@ -111,6 +137,18 @@ impl<'a> Claim<'a> {
     /// The key as operators see it.
     pub fn label(&self) -> String {
         self.identity.as_ref().map_or_else(|| self.key.to_string(), Identity::label)
+    }
+
+    /// False if it only looks for a ban.
+    pub fn is_counted(&self) -> bool {
+        self.counted != Counted::OnlyForBan
+    }
+
+    /// Whether the client would be counted afresh if it had a pass. A ban, even one that starts now, would remain.
+    pub(super) fn is_helped_by_pass(&self) -> bool {
+        let config = &self.rule.config;
+        let bans = config.budget().is_some_and(|budget| budget.ban_for.is_some()) && self.result.status.is_refusal();
+        config.challenge && self.counted == Counted::ByKey && !bans
     }
 
     /// False if the rule is in a dry run.
@@ -133,7 +171,7 @@ impl<'a> Claim<'a> {
 
     /// Whether the rule can give the request a later turn, and hold it until then.
     pub(super) fn can_be_held(&self) -> bool {
-        self.is_charged_on_arrival() && !self.max_wait().is_zero()
+        self.is_charged_on_arrival() && !self.max_wait().is_zero() && self.is_counted()
     }
 
     /// Whether the rule will hold the request, by what this node knows before the store is asked.
@@ -145,7 +183,7 @@ impl<'a> Claim<'a> {
 
     /// Whether many clients have its key.
     pub(super) fn is_shared(&self) -> bool {
-        !self.rule.config.key.tells_clients_apart()
+        self.counted != Counted::Apart && !self.rule.config.key.tells_clients_apart()
     }
 
     /// Whether a held request takes this place or reservation only after its hold, so that it blocks nobody meanwhile.
@@ -183,6 +221,7 @@ impl<'a> Claim<'a> {
                 }
                 None => self.result.status = CheckStatus::Blocked,
             },
+            Kind::Budget(_) if !self.is_counted() => {}
             Kind::Budget(_) if !self.is_charged_on_arrival() => self.permit = Some(self.reserve()),
             Kind::Budget(_) => {
                 if self.can_be_held()
@@ -222,6 +261,7 @@ impl<'a> Claim<'a> {
         let mode = match self.permit.as_ref().map(|permit| permit.kind) {
             Some(PermitKind::Reservation { before, .. }) => Mode::Fit { reserved: before },
             Some(PermitKind::Turn(_)) => Mode::Prepaid,
+            _ if !self.is_counted() => Mode::Prepaid,
             _ => Mode::Take { max_wait: self.max_wait() },
         };
         Some(Charge {
@@ -237,7 +277,8 @@ impl<'a> Claim<'a> {
 
     /// What gives back the charges of a request that passes after its client has left.
     pub(super) fn undo(claims: &[Self], now: Timestamp) -> Undo {
-        let permit = |claim: &Self| claim.permit.is_none().then(|| claim.permit_of(PermitKind::Spent));
+        let permit =
+            |claim: &Self| (claim.permit.is_none() && claim.is_counted()).then(|| claim.permit_of(PermitKind::Spent));
         let permits: Vec<_> = claims.iter().filter(|claim| claim.has_charge()).map(permit).collect();
         Box::new(move |results| {
             for (permit, result) in permits.into_iter().zip(results) {
@@ -253,6 +294,9 @@ impl<'a> Claim<'a> {
 
     /// The third step: takes the store's result.
     pub(super) fn set_result(&mut self, result: CheckResult, now: Timestamp) {
+        if !self.is_counted() && result.status == CheckStatus::Pass {
+            return;
+        }
         self.result = result;
         self.delay = result.wait;
         if result.status == CheckStatus::Pass
@@ -272,7 +316,7 @@ impl<'a> Claim<'a> {
             self.give_back(now);
             return None;
         }
-        if !self.is_charged_on_arrival() {
+        if !self.is_charged_on_arrival() || !self.is_counted() {
             return self.permit.take();
         }
         let kind = if self.result.status == CheckStatus::Held && self.is_enforced() {

@@ -33,7 +33,7 @@ impl<'a> Decision<'_, 'a> {
 
     /// As [`Self::rules`], but one for each key where the request has several under a rule.
     pub fn keys(&self) -> impl Iterator<Item = RuleDecision<'a>> {
-        self.claims.iter().map(RuleDecision::of)
+        self.claims.iter().filter(|claim| claim.is_counted()).map(RuleDecision::of)
     }
 
     /// Of the claims on each rule, the one that fared worst.

@@ -8,8 +8,12 @@ pub enum Outcome {
     Refused,
     /// A rule in a dry run would have refused it.
     WouldRefuse,
-    /// An operator banned its address.
+    /// Its address is banned from the whole site.
     Banned,
+    /// It got the check page, from a rule or a queue.
+    Challenged,
+    /// An upstream's queue was full, or it waited there too long.
+    Shed,
     /// Redis is down and `on_error` is "refuse", or Penstock is shutting down.
     Unavailable,
     /// It was rejected before the rules decided it, or its client left before then.
@@ -27,6 +31,8 @@ impl Outcome {
             Self::Refused => "refused",
             Self::WouldRefuse => "would_refuse",
             Self::Banned => "banned",
+            Self::Challenged => "challenged",
+            Self::Shed => "shed",
             Self::Unavailable => "unavailable",
             Self::Undecided => "undecided",
         }

@@ -5,7 +5,7 @@ use http::{HeaderMap, Response, StatusCode};
 
 use super::{
     quota::Quota,
-    response::{error_response, preflight_response, refusal_response, write_cors},
+    response::{error_response, preflight_response, refusal_response},
     rule::ActiveRule,
 };
 use crate::{
@@ -19,6 +19,8 @@ pub struct Rejection<'a> {
     /// Until the same request would pass without waiting. `None` if no wait would help.
     pub(super) wait: Option<Span>,
     pub(super) quota: Option<Quota>,
+    /// Present if the client is a browser that a pass would let in.
+    pub(super) check_page: Option<Box<Bytes>>,
     /// The settings for the response: the rule's, or else the file's.
     refusal: &'a Refusal,
     request_headers: &'a HeaderMap,
@@ -30,7 +32,7 @@ pub(super) enum Reason<'a> {
     Rule(&'a ActiveRule),
     /// The rule cannot key the request.
     BadKey(&'a ActiveRule, Box<KeyError>),
-    /// An operator banned the address.
+    /// The address is banned from the whole site.
     Ban,
     /// Redis is down and `on_error` is "refuse", or Penstock is shutting down.
     Unavailable,
@@ -52,6 +54,7 @@ impl<'a> Rejection<'a> {
             reason,
             wait: None,
             quota: None,
+            check_page: None,
             request_headers: facts.headers,
             is_preflight: facts.is_preflight(),
         }
@@ -83,15 +86,11 @@ impl<'a> Rejection<'a> {
         {
             return response;
         }
-        let mut response = refusal_response(self.refusal, rule, self.wait, self.request_headers);
-        let headers = response.headers_mut();
+        let mut response =
+            refusal_response(self.refusal, rule, self.wait, self.check_page.as_deref().cloned(), self.request_headers);
         if let Some(quota) = &self.quota {
-            quota.write(headers);
+            quota.write(response.headers_mut());
         }
-        if !self.refusal.headers.is_empty() {
-            headers.extend(self.refusal.headers.clone());
-        }
-        write_cors(&self.refusal.cors, self.request_headers, headers);
         response
     }
 }

@@ -5,9 +5,11 @@ mod cors;
 mod retry;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header};
 
-pub use cors::{preflight_response, write_cors};
+pub use body::accepts_html;
+pub use cors::preflight_response;
+use cors::write_cors;
 pub use retry::{RETRY_HINT, go_duration};
 
 use crate::{
@@ -15,13 +17,44 @@ use crate::{
     config::{Cors, Refusal},
 };
 
-/// The response to a request that `rule` refused, with the status, body and retry headers.
-pub fn refusal_response(refusal: &Refusal, rule: &str, wait: Option<Span>, request: &HeaderMap) -> Response<Bytes> {
-    let (content_type, body) = match &refusal.body {
-        Some(template) => (refusal.content_type.clone(), body::from_template(template, rule, wait)),
-        None => body::negotiated(refusal.status, None, wait, request),
+/// The response to a request that `rule` refused. A `check_page` takes the place of the usual body.
+pub fn refusal_response(
+    refusal: &Refusal,
+    rule: &str,
+    wait: Option<Span>,
+    check_page: Option<Bytes>,
+    request: &HeaderMap,
+) -> Response<Bytes> {
+    let status = refusal.status;
+    let mut response = match (check_page, &refusal.body) {
+        (Some(page), _) => check_page_response(status, page, wait),
+        (None, Some(template)) => {
+            response(status, refusal.content_type.clone(), body::from_template(template, rule, wait), wait)
+        }
+        (None, None) => {
+            let (content_type, body) = body::negotiated(status, None, wait, request);
+            response(status, content_type, body, wait)
+        }
     };
-    response(refusal.status, content_type, body, wait)
+    let headers = response.headers_mut();
+    if !refusal.headers.is_empty() {
+        headers.extend(refusal.headers.clone());
+    }
+    write_cors(&refusal.cors, request, headers);
+    response
+}
+
+pub fn check_page_response(status: StatusCode, page: Bytes, wait: Option<Span>) -> Response<Bytes> {
+    static X_ROBOTS_TAG: HeaderName = HeaderName::from_static("x-robots-tag");
+    let mut response = response(status, const { HeaderValue::from_static(body::HTML) }, page, wait);
+    response.headers_mut().insert(&X_ROBOTS_TAG, const { HeaderValue::from_static("noindex") });
+    response
+}
+
+pub fn redirect_response(location: HeaderValue) -> Response<Bytes> {
+    let mut response = response(StatusCode::SEE_OTHER, HeaderValue::from_static(body::HTML), Bytes::new(), None);
+    response.headers_mut().insert(header::LOCATION, location);
+    response
 }
 
 /// A whole response that is no refusal, in a type that the request accepts.

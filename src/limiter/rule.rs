@@ -2,12 +2,14 @@
 
 use std::sync::{Arc, atomic::AtomicBool};
 
+use ipnet::IpNet;
+
 use super::{in_flight::InFlight, state::LimiterState, stats::RuleStats};
 use crate::{
     algorithm::{Span, Timestamp},
     config::{Charging, Kind, Rule},
     request::Key,
-    store::{Balance, StoreError, Table, TableHandle},
+    store::{Balance, ExpiringSet, Member, StoreError, Table, TableHandle, WhenFull},
 };
 
 pub struct ActiveRule {
@@ -16,6 +18,8 @@ pub struct ActiveRule {
     pub index: usize,
     pub table: Arc<Table>,
     pub stats: Arc<RuleStats>,
+    /// The addresses that it has banned from the whole site. `None` if it bans none.
+    pub site_bans: Option<Arc<ExpiringSet>>,
     pub(super) in_flight: Arc<InFlight>,
     pub(super) state: Arc<LimiterState>,
     /// The app has stated a cost that is not a number.
@@ -54,11 +58,17 @@ impl ActiveRule {
             }
         }
         let stats = previous.map(|previous| previous.stats.clone()).unwrap_or_default();
+        let mut site_bans = None;
+        if config.site_ban.is_some() && !config.dry_run {
+            let new = || ExpiringSet::new(format!("bans:{}", config.name), WhenFull::Evict).into();
+            site_bans = Some(previous.and_then(|previous| previous.site_bans.clone()).unwrap_or_else(new));
+        }
         Self {
             config,
             index,
             table,
             stats,
+            site_bans,
             in_flight,
             state,
             has_logged_bad_cost: false.into(),
@@ -92,6 +102,16 @@ impl ActiveRule {
         }
         let Some(handle) = self.handle(tier) else { return Ok(None) };
         self.state.store.inspect(handle, key, now).await.map(Some)
+    }
+
+    /// Up to `most` of its site-wide bans and how much longer each lasts, the newest first.
+    pub fn banned_networks(&self, most: usize, now: Timestamp) -> Vec<(IpNet, Span)> {
+        let members = self.site_bans.iter().flat_map(|bans| bans.list(most, now));
+        members
+            .filter_map(
+                |(member, span)| if let Member::Network(network) = member { Some((network, span)) } else { None },
+            )
+            .collect()
     }
 
     /// Forgets a key's counts and ban. True if there was anything to forget.

@@ -5,20 +5,37 @@ use std::{collections::HashMap, io, net::IpAddr, sync::Arc};
 use bytes::Bytes;
 use http::{HeaderMap, Method, Response, StatusCode, Uri};
 
-use super::{response::error_response, rule::ActiveRule, state::LimiterState};
+use super::{
+    challenge::ActiveChallenge,
+    regulars::Regulars,
+    response::{error_response, refusal_response},
+    rule::ActiveRule,
+    state::LimiterState,
+};
 use crate::{
-    algorithm::Timestamp,
-    config::{DEFAULT_MAX_KEYS, Location, Policy, Refusal, Rule},
-    request::{Client, ClientPolicy, Facts, Needs, PathTooComplex, Router},
+    algorithm::{Span, Timestamp},
+    config::{DEFAULT_MAX_KEYS, Location, Policy, Refusal},
+    request::{Client, ClientPolicy, Databases, Facts, Needs, PathTooComplex, Router},
     store::{Clock, Store},
 };
+
+/// The bound on each table that is no rule's keys: regulars, site-wide bans and passes.
+pub fn max_clients(max_keys: usize) -> usize {
+    (max_keys / 10).max(1000)
+}
 
 /// One configuration's rules. A reload makes a new one, which shares state with the old.
 pub struct Limiter {
     client_policy: ClientPolicy,
+    databases: Databases,
     router: Router,
     needs: Needs,
     rules: Vec<Arc<ActiveRule>>,
+    /// Those of them that have site-wide bans.
+    banning_rules: Vec<Arc<ActiveRule>>,
+    /// By the name of each route that has a queue.
+    regulars: HashMap<String, Arc<Regulars>>,
+    challenge: Option<ActiveChallenge>,
     /// The settings for responses that are down to no rule.
     pub(super) refusal: Refusal,
     pub(super) state: Arc<LimiterState>,
@@ -33,37 +50,90 @@ impl Limiter {
             Location::Redis(config) => Store::on_redis(config, clock)?,
             _ => Store::in_memory(),
         };
-        Ok(Self::build(policy, LimiterState::new(store, clock).into(), &[]))
+        Ok(Self::build(policy, LimiterState::new(store, clock).into(), None))
     }
 
     /// A limiter that touches nothing outside the process, whatever store `policy` names.
     pub fn detached(policy: Policy) -> Self {
-        Self::build(policy, LimiterState::new(Store::in_memory(), Clock::start()).into(), &[])
+        Self::build(policy, LimiterState::new(Store::in_memory(), Clock::start()).into(), None)
     }
 
     /// The limiter for a new policy. State follows each rule's name.
     pub fn reload(&self, policy: Policy, now: Timestamp) -> Self {
-        let next = Self::build(policy, self.state.clone(), &self.rules);
+        let next = Self::build(policy, self.state.clone(), Some(self));
         self.state.store.migrate_records(now);
         next
     }
 
-    fn build(policy: Policy, state: Arc<LimiterState>, previous_rules: &[Arc<ActiveRule>]) -> Self {
-        let needs = policy.rules.iter().map(Rule::needs).fold(policy.router.needs(), Needs::union);
-        let previous_rules: HashMap<&str, &ActiveRule> =
-            previous_rules.iter().map(|rule| (rule.name(), rule.as_ref())).collect();
+    fn build(policy: Policy, state: Arc<LimiterState>, previous: Option<&Self>) -> Self {
+        let needs = policy.needs();
         let max_keys = policy.store.max_keys.unwrap_or(DEFAULT_MAX_KEYS);
+        let challenge = policy.challenge_in_use().map(|config| {
+            ActiveChallenge::new(config, max_clients(max_keys), previous.and_then(Self::challenge), state.clone())
+        });
+        let mut regulars = HashMap::new();
+        for queue in policy.queues {
+            let known = previous.and_then(|previous| previous.regulars(&queue.route)).cloned();
+            let of_route = known.unwrap_or_else(|| Regulars::new(&queue.route).into());
+            regulars.insert(queue.route, of_route);
+        }
+        let previous_rules: HashMap<&str, &ActiveRule> =
+            previous.into_iter().flat_map(Self::rules).map(|rule| (rule.name(), rule.as_ref())).collect();
         let mut rules = Vec::new();
         for (index, rule) in policy.rules.into_iter().enumerate() {
             let previous = previous_rules.get(rule.name.as_str()).copied();
             rules.push(Arc::new(ActiveRule::new(rule, index, max_keys, previous, state.clone())));
         }
-        state.store.set_tables(rules.iter().map(|rule| rule.table.clone()).collect(), state.clock.now());
-        Self { client_policy: policy.client, router: policy.router, needs, rules, refusal: policy.refusal, state }
+        let limiter = Self {
+            client_policy: policy.client,
+            databases: policy.databases,
+            router: policy.router,
+            needs,
+            banning_rules: rules.iter().filter(|rule| rule.site_bans.is_some()).cloned().collect(),
+            rules,
+            regulars,
+            challenge,
+            refusal: policy.refusal,
+            state,
+        };
+        limiter.register_state(max_clients(max_keys));
+        limiter
+    }
+
+    /// Has the store sweep and save this limiter's tables and sets, and no others.
+    fn register_state(&self, max_clients: usize) {
+        let mut tables: Vec<_> = self.rules.iter().map(|rule| rule.table.clone()).collect();
+        tables.extend(self.challenge.iter().flat_map(ActiveChallenge::tables));
+        self.state.store.set_tables(tables, self.now());
+
+        let mut sets: Vec<_> = self.rules.iter().filter_map(|rule| rule.site_bans.clone()).collect();
+        sets.extend(self.regulars.values().map(|regulars| regulars.set.clone()));
+        for set in &sets {
+            set.set_capacity(max_clients);
+        }
+        self.state.store.set_sets(sets);
     }
 
     pub fn rules(&self) -> &[Arc<ActiveRule>] {
         &self.rules
+    }
+
+    pub(super) fn banning_rules(&self) -> impl Iterator<Item = &ActiveRule> {
+        self.banning_rules.iter().map(Arc::as_ref)
+    }
+
+    pub fn has_queues(&self) -> bool {
+        !self.regulars.is_empty()
+    }
+
+    /// `None` if the route has no queue.
+    pub fn regulars(&self, route: &str) -> Option<&Arc<Regulars>> {
+        self.regulars.get(route)
+    }
+
+    /// `None` if no rule and no queue uses `challenge`.
+    pub fn challenge(&self) -> Option<&ActiveChallenge> {
+        self.challenge.as_ref()
     }
 
     pub fn client_policy(&self) -> &ClientPolicy {
@@ -91,7 +161,22 @@ impl Limiter {
         headers: &'a HeaderMap,
         client: Option<Client>,
     ) -> Result<Facts<'a>, PathTooComplex> {
-        Facts::new(method, uri, headers, client, &self.router, self.needs)
+        let mut facts = Facts::new(method, uri, headers, client, &self.router, self.needs)?;
+        // An obscured client's address is only its proxy's.
+        if self.needs.geo
+            && let Some(client) = client.filter(|client| !client.obscured)
+        {
+            facts.geo = self.databases.look_up(client.counted_address());
+        }
+        if let Some(challenge) = &self.challenge {
+            facts.pass = challenge.pass_in(headers);
+        }
+        Ok(facts)
+    }
+
+    /// A refusal that is down to no rule. `cause` stands where a rule's name would.
+    pub fn refusal_response(&self, cause: &str, wait: Span, request: &HeaderMap) -> Response<Bytes> {
+        refusal_response(&self.refusal, cause, Some(wait), None, request)
     }
 
     /// A response of Penstock's own that is down to no rule, in a type that the request accepts.

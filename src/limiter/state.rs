@@ -3,6 +3,7 @@
 use super::{hold_limits::HoldLimits, shutdown::Shutdown};
 use crate::{
     log::Throttle,
+    metrics::Counters,
     store::{Clock, Store},
 };
 
@@ -12,6 +13,7 @@ pub struct LimiterState {
     pub hold_limits: HoldLimits,
     pub shutdown: Shutdown,
     pub refusal_lines: Throttle<20>,
+    pub passes_given: Counters<1>,
 }
 
 impl LimiterState {
@@ -22,6 +24,7 @@ impl LimiterState {
             hold_limits: HoldLimits::default(),
             shutdown: Shutdown::new(clock),
             refusal_lines: Throttle::default(),
+            passes_given: Counters::default(),
         }
     }
 }

@@ -39,8 +39,9 @@ impl<const N: usize> Default for Stripe<N> {
 }
 
 impl<const N: usize> Counters<N> {
-    pub fn add(&self, index: usize, amount: u64) {
-        self.0.own().0[index].fetch_add(amount, Relaxed);
+    /// Gives what this thread's part of the counter was before.
+    pub fn add(&self, index: usize, amount: u64) -> u64 {
+        self.0.own().0[index].fetch_add(amount, Relaxed)
     }
 
     pub fn totals(&self) -> [u64; N] {

@@ -16,15 +16,24 @@ impl<K, V, const N: usize> Default for Frequent<K, V, N> {
 impl<K: Hash + Eq, V, const N: usize> Frequent<K, V, N> {
     /// Notes one occurrence, and gives the item's value if there is room for it.
     pub fn note(&mut self, key: K, new: impl FnOnce() -> V) -> Option<&mut V> {
+        self.note_many(key, 1, new)
+    }
+
+    /// As [`Self::note`], for `count` occurrences.
+    pub fn note_many(&mut self, key: K, mut count: u64, new: impl FnOnce() -> V) -> Option<&mut V> {
         if self.0.len() >= N && !self.0.contains_key(&key) {
+            let cancelled = self.0.values().map(|(weight, _)| *weight).fold(count, u64::min);
             self.0.retain(|_, (weight, _)| {
-                *weight -= 1;
+                *weight -= cancelled;
                 *weight > 0
             });
-            return None;
+            count -= cancelled;
+            if count == 0 {
+                return None;
+            }
         }
         let (weight, value) = self.0.entry(key).or_insert_with(|| (0, new()));
-        *weight += 1;
+        *weight += count;
         Some(value)
     }
 

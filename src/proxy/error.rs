@@ -16,6 +16,8 @@ pub enum ProxyError {
     Route(#[from] RouteError),
     #[error("this is not a forward proxy")]
     Connect,
+    #[error("this path takes only the check page's form")]
+    OnlyPost,
     #[error("the path is too long for how it is spelled")]
     PathTooLong,
     #[error("a request may have 256 header fields")]
@@ -59,7 +61,7 @@ impl ProxyError {
         match self {
             Self::Route(RouteError::NotFound) => StatusCode::NOT_FOUND,
             Self::Malformed(_) | Self::Route(_) | Self::BodyBroken => StatusCode::BAD_REQUEST,
-            Self::Connect => StatusCode::METHOD_NOT_ALLOWED,
+            Self::Connect | Self::OnlyPost => StatusCode::METHOD_NOT_ALLOWED,
             Self::PathTooLong => StatusCode::URI_TOO_LONG,
             Self::TooManyFields => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
             Self::UnsupportedCoding => StatusCode::NOT_IMPLEMENTED,
@@ -70,6 +72,15 @@ impl ProxyError {
             Self::Unreachable(error) if error.kind() == io::ErrorKind::TimedOut => StatusCode::GATEWAY_TIMEOUT,
             Self::Unreachable(_) | Self::BadResponse(_) => StatusCode::BAD_GATEWAY,
             Self::ResponseTimeout => StatusCode::GATEWAY_TIMEOUT,
+        }
+    }
+
+    /// The value of `Allow`, for a 405.
+    pub fn allowed_methods(&self) -> Option<&'static str> {
+        match self {
+            Self::Connect => Some("GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS"),
+            Self::OnlyPost => Some("POST"),
+            _ => None,
         }
     }
 

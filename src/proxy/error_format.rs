@@ -32,9 +32,8 @@ impl ErrorFormat {
             request.insert(header::ORIGIN, origin.clone());
         }
         let mut response = limiter.error_response(error.status(), Some(&error.to_string()), &request);
-        if let ProxyError::Connect = error {
-            let allowed = HeaderValue::from_static("GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS");
-            response.headers_mut().insert(header::ALLOW, allowed);
+        if let Some(allowed) = error.allowed_methods() {
+            response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(allowed));
         }
         response
     }

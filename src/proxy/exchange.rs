@@ -22,16 +22,17 @@ use super::{
     downstream::{self, Connection, ConnectionLimits, Handler, OpenRequest, TrackedBody, Tunnel},
     error::ProxyError,
     error_format::ErrorFormat,
+    pass_form,
     proxy_hint::proxy_header_advice,
     request_body::{BodyProgress, RequestBody},
     response_body::ResponseBody,
-    upstream::{self, Affinity, ClientHop, Sender, UpstreamPlace},
+    upstream::{self, ActiveUpstream, Affinity, ClientHop, Place, QueueClient, Sender},
     worker::{Worker, WorkerGeneration},
 };
 use crate::{
     algorithm::Timestamp,
     config::Config,
-    limiter::{Reply, Ticket},
+    limiter::{FORM_PATH, PageRequest, Reply, Ticket},
     request::Client,
 };
 
@@ -49,7 +50,7 @@ struct Exchange {
 /// Why a request gets its response from Penstock, and not from the app.
 enum NotForwarded {
     Error(ProxyError),
-    /// A rejection or a redirect.
+    /// A rejection, a redirect or the check page.
     Response(Box<Response<Bytes>>),
 }
 
@@ -71,6 +72,13 @@ impl Exchange {
         if let Some(redirect) = downstream::https_redirect(&head, self.connection.peer, &generation.config) {
             return Err(NotForwarded::Response(redirect.into()));
         }
+        if let Some(challenge) = limiter.challenge()
+            && head.uri.path() == FORM_PATH
+        {
+            let answer =
+                pass_form::answer(limiter, challenge, &head, body, self.client, self.connection.peer.is_secure);
+            return Err(NotForwarded::Response(Box::pin(answer).await?.into()));
+        }
         let mut facts = limiter.facts(&head.method, &head.uri, &head.headers, Some(self.client))?;
         facts.has_body = body.size_hint().exact() != Some(0);
         let readings = self.connection.account.memory(facts.path.heap_bytes());
@@ -87,13 +95,14 @@ impl Exchange {
         let admit = limiter.admit(&facts, |decision| self.entry.on_decision(upstream.route.name(), decision));
         let admitted = body.read_ahead_during(admit).await?;
         let ticket = admitted.map_err(|rejection| NotForwarded::Response(rejection.to_response().into()))?;
+        let mut now = ticket.send_at();
+        let queue_client = upstream.queue_client(&facts, self.client, now);
         drop((facts, readings));
 
         // The fair queue comes after every hold, so that no place is spent on waiting.
         let mut place = None;
-        let mut now = ticket.send_at();
-        if upstream.has_places() {
-            place = Some(Box::pin(upstream.wait_for_place(self.client, &mut body, limiter)).await?);
+        if let Some(client) = queue_client {
+            place = Some(Box::pin(self.queue(upstream, client, &head, &mut body)).await?);
             now = limiter.now();
         }
 
@@ -104,9 +113,36 @@ impl Exchange {
             let forward = pin!(self.forward_even_if_dropped(request, route, ticket, place, now));
             Ok(unless_body_fails(progress.as_deref(), forward).await?)
         } else {
-            let forward = pin!(self.forward(request, route, ticket, now));
+            let forward = pin!(self.forward(request, route, ticket, None, now));
             Ok(unless_body_fails(progress.as_deref(), forward).await?)
         }
+    }
+
+    /// Waits for a place. A request that finds none gets the check page if it can, and else a plain 503.
+    async fn queue(
+        &self,
+        upstream: &ActiveUpstream,
+        client: QueueClient,
+        head: &Parts,
+        body: &mut RequestBody,
+    ) -> Result<Box<Place>, NotForwarded> {
+        let limiter = &*self.current.generation.limiter;
+        let class = client.class;
+        let mut page_request = None;
+        if client.can_be_challenged {
+            page_request = PageRequest::new(&head.method, &head.uri, &head.headers, self.client);
+        }
+        // A POST would be lost by the check page, so it waits as long as it can.
+        let has_alternative = page_request.as_ref().is_some_and(|request| request.is_get);
+        if let Some(place) = upstream.wait_for_place(client, has_alternative, body, limiter).await? {
+            return Ok(place.into());
+        }
+        let check_page = page_request.and_then(|request| limiter.challenge()?.busy_response(&request));
+        upstream.stats.count_turned_away(class, check_page.is_some());
+        self.entry.on_turned_away(check_page.is_some());
+        // An overload is logged when it starts and ends, and not as an error of each request.
+        let plain = || limiter.error_response(StatusCode::SERVICE_UNAVAILABLE, Some("the app is busy"), &head.headers);
+        Err(NotForwarded::Response(check_page.unwrap_or_else(plain).into()))
     }
 
     /// Hyper drops an exchange whose client leaves. This goes on to the response head, in a task of its own.
@@ -115,28 +151,30 @@ impl Exchange {
         request: Request<RequestBody>,
         route: usize,
         ticket: Ticket,
-        place: Option<UpstreamPlace>,
+        place: Option<Box<Place>>,
         now: Timestamp,
     ) -> impl Future<Output = Result<Response<ResponseBody>, ProxyError>> + use<> {
         let exchange = self.clone();
         let task = tokio::task::spawn_local(async move {
             let _followed = exchange.connection.follow_request();
+            let has_place = place.is_some();
             tokio::select! {
                 biased;
-                result = exchange.forward(request, route, ticket, now) => result,
+                result = exchange.forward(request, route, ticket, place, now) => result,
                 // An upstream's places are few, and what keeps the app up. They are never given up early.
-                () = exchange.connection.abandoned(), if place.is_none() => Err(ProxyError::NoRoom),
+                () = exchange.connection.abandoned(), if !has_place => Err(ProxyError::NoRoom),
             }
         });
         async { task.await.unwrap_or_else(|panic| Err(ProxyError::BadResponse(panic.into()))) }
     }
 
-    /// Sends the request, and tells its ticket what comes back.
+    /// Sends the request, and tells its ticket and its place what comes back.
     async fn forward(
         &self,
         mut request: Request<RequestBody>,
         route: usize,
         mut ticket: Ticket,
+        place: Option<Box<Place>>,
         sent_at: Timestamp,
     ) -> Result<Response<ResponseBody>, ProxyError> {
         let generation = &*self.current.generation;
@@ -150,8 +188,12 @@ impl Exchange {
         );
 
         let progress = request.body().progress();
+        let stats = &pool.upstream.stats;
+        let target = generation.notes_costly_paths.then(|| Box::new(request.uri().clone()));
         ticket.on_send(sent_at);
+        let in_flight = stats.on_send();
         let result = upstream::send(pool, request, self.sender(), sent_at).await;
+        drop(in_flight);
         let now = generation.limiter.now();
         let reply = match &result {
             Ok((response, _)) => Reply::Answered(response.status(), response.headers()),
@@ -159,11 +201,14 @@ impl Exchange {
             Err(_) if progress.is_some_and(|body| body.has_failed()) => Reply::Unanswered,
             Err(failure) => Reply::Failed(failure.error.status()),
         };
+        stats.on_reply(reply, target.as_deref(), now - sent_at);
         self.entry.on_reply(reply, sent_at, now);
+        if let Some(place) = place {
+            place.end(reply, now);
+        }
         ticket.on_reply(reply, now).await;
 
         let (mut response, lease) = result.map_err(|failure| failure.error)?;
-        pool.upstream.stats.latency.observe(now - sent_at);
         upstream::prepare_response(&mut response, is_websocket, pool.upstream.settings(), host.as_ref())?;
         ticket.amend_response(response.headers_mut(), now);
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {

@@ -21,6 +21,8 @@ pub struct Generation {
     pub upstreams: Vec<Arc<ActiveUpstream>>,
     pub(super) access_log: Option<AccessLog>,
     pub(super) header_policy: HeaderPolicy,
+    /// Whether there is a `status` to show which paths take the apps' time.
+    pub(super) notes_costly_paths: bool,
 }
 
 impl Generation {
@@ -53,10 +55,19 @@ impl Generation {
         let mut upstreams = Vec::new();
         for route in &config.routes {
             let previous = previous.get(route.name()).copied();
-            upstreams.push(Arc::new(ActiveUpstream::new(route.clone(), config.timeouts, limiter.clock(), previous)));
+            upstreams.push(Arc::new(ActiveUpstream::new(route.clone(), config.timeouts, &limiter, previous)));
         }
         let header_policy = HeaderPolicy::new(&config.policy);
-        Self { config: config.into(), memory, limiter: limiter.into(), upstreams, access_log, header_policy }
+        let notes_costly_paths = config.ports.admin.as_ref().is_some_and(|admin| admin.token.is_some());
+        Self {
+            config: config.into(),
+            memory,
+            limiter: limiter.into(),
+            upstreams,
+            access_log,
+            header_policy,
+            notes_costly_paths,
+        }
     }
 
     /// What is valid in the configuration, and may not be meant.

@@ -166,6 +166,11 @@ impl RequestBody {
         Ok(reader.has_ended)
     }
 
+    /// What has been read ahead.
+    pub fn ahead(&self) -> &[u8] {
+        self.0.as_ref().map_or(&[], |reader| &reader.ahead)
+    }
+
     /// Awaits `work`, and reads ahead if that has to wait and the client is sending anyway.
     pub async fn read_ahead_during<T>(&mut self, work: impl Future<Output = T>) -> Result<T, ProxyError> {
         let reading = pin!(async {

@@ -1,8 +1,12 @@
 //! What all threads share for as long as the process runs.
 
-use std::sync::{Arc, atomic::AtomicBool};
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use arc_swap::ArcSwap;
+use tokio::time::sleep;
 
 use super::{
     capacity::{Capacity, Resource},
@@ -47,6 +51,16 @@ impl Shared {
     pub fn set_generation(&self, generation: Arc<Generation>) {
         set_limits(&self.capacity, &generation);
         self.generation.store(generation);
+    }
+
+    /// Has each upstream look at its load, once a second. It never returns.
+    pub async fn watch_upstreams(self: Arc<Self>) {
+        loop {
+            sleep(Duration::from_secs(1)).await;
+            for upstream in &self.generation.load().upstreams {
+                upstream.on_tick();
+            }
+        }
     }
 }
 

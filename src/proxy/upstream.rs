@@ -2,21 +2,26 @@
 
 mod active;
 mod connection;
-mod fair_queue;
+mod costly;
 mod framing;
 mod headers;
 mod lease;
 mod location;
 mod member;
+mod place;
 mod pool;
+mod queue;
 mod resolver;
-mod scheduler;
 mod send;
+mod shape;
 mod socket;
+mod stats;
 
 pub use active::ActiveUpstream;
-pub use fair_queue::UpstreamPlace;
 pub use headers::{ClientHop, HeaderPolicy, address_value, prepare_request, prepare_response};
 pub use lease::{Affinity, LeasedBody};
+pub use place::{Place, QueueClient};
 pub use pool::Pool;
+pub use queue::{Class, QueueStatus};
 pub use send::{Sender, send};
+pub use stats::RECENT;

@@ -192,7 +192,7 @@ impl Tally {
         if let Stage::Arrival = stage {
             self.note_request(client, decision.time);
         }
-        if decision.outcome == Outcome::Refused {
+        if let Outcome::Refused | Outcome::Challenged | Outcome::Banned = decision.outcome {
             self.note_refusal(facts, client, decision.time);
         }
     }
@@ -282,7 +282,18 @@ impl Tally {
             rule.budget().map_or(rule.kind != Kind::Deny, fine)
         });
         let fine: Vec<_> = finer_than_a_second.map(|rule| rule.name.as_str()).collect();
+        let challenging = limiter.rules().iter().filter(|rule| rule.config.challenge);
+        let challenging: Vec<_> = challenging.map(|rule| rule.name()).collect();
         let notes = [
+            (
+                !challenging.is_empty(),
+                format!(
+                    "A log does not show who would get a pass, so nobody has one here. Browsers that these rules refuse \
+                     would get the check page: {}.",
+                    challenging.join(", ")
+                ),
+            ),
+            (limiter.has_queues(), "Only rules are replayed, and not an upstream's queue.".into()),
             (
                 self.without_client > 0,
                 format!(

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use http::{HeaderMap, Method, Uri, header};
 
 use super::{
-    Client, Needs, PathTooComplex, Readings, RouteError, RouteId, Router,
+    Client, Geo, Needs, PassId, PathTooComplex, Readings, RouteError, RouteId, Router,
     input::{self, Likeness, SCRIPT_NAME},
 };
 
@@ -23,6 +23,10 @@ pub struct Facts<'a> {
     pub route: Result<RouteId<'a>, RouteError>,
     /// Set by a caller that knows of a body which the head does not announce, as HTTP/2 allows.
     pub has_body: bool,
+    /// Empty unless a rule or a queue reads it.
+    pub geo: Geo,
+    /// The valid pass that it carries, if the file uses `challenge`.
+    pub pass: Option<PassId>,
 }
 
 impl<'a> Facts<'a> {
@@ -44,7 +48,7 @@ impl<'a> Facts<'a> {
         {
             path.add(Readings::of(&rest)?);
         }
-        Ok(Self { method, uri, headers, client, path, host, route, has_body: false })
+        Ok(Self { method, uri, headers, client, path, host, route, has_body: false, geo: Geo::default(), pass: None })
     }
 
     /// The decoded values of the query parameter `name`.
@@ -56,6 +60,12 @@ impl<'a> Facts<'a> {
     pub(super) fn method_overrides(&self) -> impl Iterator<Item = Cow<'a, str>> {
         let in_headers = input::method_overrides(self.headers).map(|line| String::from_utf8_lossy(line.as_bytes()));
         in_headers.chain(self.query("_method").map(|(_, method)| method))
+    }
+
+    /// Whether a page may have made a browser send it, as an image or a link does.
+    pub fn is_caused_by_page(&self) -> bool {
+        self.headers.contains_key(header::REFERER)
+            || self.headers.get("sec-fetch-site").is_some_and(|site| site != "none")
     }
 
     /// Whether this is a browser's CORS preflight, which carries no credentials and can do nothing.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
-use super::{format_network, input::Value, printable};
+use super::{Client, format_network, input::Value, printable};
 
 /// How many addresses' fingerprints a thread remembers. A page's requests come together, and most meet
 /// several rules by address.
@@ -32,6 +32,17 @@ impl FromStr for Key {
     }
 }
 
+/// Tells one pass from another. It is not enough to make the pass from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PassId(pub u64);
+
+impl From<PassId> for Key {
+    /// An id is part of a signature, and so is as evenly spread as a fingerprint already.
+    fn from(pass: PassId) -> Self {
+        Self(pass.0)
+    }
+}
+
 /// The SHA-256 of a value, as `sha256sum` gives it.
 pub fn digest(value: &[u8]) -> [u8; 32] {
     Sha256::digest(value).into()
@@ -50,6 +61,11 @@ pub(super) enum Piece<'a> {
 pub struct Identity<'a>(pub(super) SmallVec<[Piece<'a>; 1]>);
 
 impl<'a> Identity<'a> {
+    /// The client's under the key `ip`.
+    pub fn of_client(client: Client) -> Self {
+        Self([Piece::Address(client.network)].into())
+    }
+
     /// A copy with one more piece.
     pub(super) fn with(&self, piece: Piece<'a>) -> Self {
         Self(self.0.iter().cloned().chain([piece]).collect())

@@ -7,7 +7,7 @@ use percent_encoding::percent_decode;
 use smallvec::{SmallVec, smallvec};
 
 use super::{
-    Client, Facts, Identity, Key, Needs,
+    Asn, Client, Facts, Identity, Key, Needs, PassId,
     identity::Piece,
     input::{self, MAX_VALUES, TooManyValues, Values},
     network,
@@ -20,7 +20,8 @@ const SITE_PREFIX: u8 = 48;
 const MAX_IDENTITIES: usize = 16;
 
 /// The kinds of [`KeyPart`] as they are written, for help and error messages.
-pub const KEY_KINDS: &str = "ip, ip/24, header:NAME, cookie:NAME, query:NAME, bearer, host, path or global";
+pub const KEY_KINDS: &str =
+    "ip, ip/24, asn, country, header:NAME, cookie:NAME, query:NAME, bearer, host, path or global";
 
 /// One thing that a key is made of. Only `request` and `config` know the kinds: all other modules
 /// ask a [`KeySpec`] what they need to know.
@@ -29,6 +30,8 @@ pub enum KeyPart {
     Ip,
     /// An IPv4 network of this prefix length.
     Network(u8),
+    Asn,
+    Country,
     Header(HeaderName),
     Cookie(String),
     Query(String),
@@ -56,6 +59,11 @@ impl KeyPart {
         matches!(self, Self::Ip | Self::Network(_))
     }
 
+    /// Whether a database gives it, so that it can be missing.
+    pub fn is_geo(&self) -> bool {
+        matches!(self, Self::Asn | Self::Country)
+    }
+
     fn input(&self) -> Option<Input> {
         match self {
             Self::Header(name) => Some(Input::Header(name.clone())),
@@ -63,7 +71,7 @@ impl KeyPart {
             Self::Bearer => Some(Input::Header(header::AUTHORIZATION)),
             Self::Host => Some(Input::Header(header::HOST)),
             Self::Query(name) => Some(Input::Parameter(name.clone())),
-            Self::Ip | Self::Network(_) | Self::Path | Self::Global => None,
+            Self::Ip | Self::Network(_) | Self::Asn | Self::Country | Self::Path | Self::Global => None,
         }
     }
 
@@ -74,14 +82,18 @@ impl KeyPart {
         })
     }
 
-    /// The piece of a part that is not a value.
-    fn piece<'a>(&self, facts: &'a Facts<'_>) -> Result<Piece<'a>, KeyError> {
-        match self {
-            Self::Host => Ok(Piece::Public(Cow::Borrowed(&facts.host))),
-            Self::Path => Ok(Piece::Public(facts.path.normal().into())),
-            Self::Global => Ok(Piece::Public("global".into())),
-            _ => facts.client.map(|client| self.of_client(client)).ok_or(KeyError::NoAddress),
-        }
+    /// The piece of a part that is not a value. `None` if no database knows the address.
+    fn piece<'a>(&self, facts: &'a Facts<'_>) -> Result<Option<Piece<'a>>, KeyError> {
+        let client = || facts.client.ok_or(KeyError::NoAddress);
+        let text = match self {
+            Self::Host => Some(Cow::Borrowed(&*facts.host)),
+            Self::Path => Some(facts.path.normal().into()),
+            Self::Global => Some("global".into()),
+            Self::Asn => client().map(|_| facts.geo.asn)?.map(|asn| asn.to_string().into()),
+            Self::Country => client().map(|_| facts.geo.country)?.map(|country| country.to_string().into()),
+            _ => return Ok(Some(self.of_client(client()?))),
+        };
+        Ok(text.map(Piece::Public))
     }
 
     /// The readings of a part that is a value. There are none if it is missing.
@@ -127,6 +139,10 @@ impl KeyPart {
         let values = match self {
             Self::Ip | Self::Network(_) => return Vec::new(),
             Self::Host | Self::Path | Self::Global => return vec![Piece::Public(text.to_lowercase().into())],
+            Self::Asn => {
+                return text.parse().map(|asn: Asn| Piece::Public(asn.to_string().into())).into_iter().collect();
+            }
+            Self::Country => return vec![Piece::Public(text.to_uppercase().into())],
             Self::Header(_) => self.readings_of(typed.into()),
             Self::Bearer => match input::bearer(typed) {
                 Ok(values) if values.0.is_empty() => input::token(typed.into()),
@@ -147,6 +163,8 @@ impl FromStr for KeyPart {
         let part = match (kind.trim().to_ascii_lowercase().as_str(), name) {
             ("ip", "") => Some(Self::Ip),
             ("ip", prefix) => prefix.parse().ok().filter(|prefix| (1..=32).contains(prefix)).map(Self::Network),
+            ("asn", "") => Some(Self::Asn),
+            ("country", "") => Some(Self::Country),
             ("bearer", "") => Some(Self::Bearer),
             ("host", "") => Some(Self::Host),
             ("path", "") => Some(Self::Path),
@@ -169,6 +187,8 @@ impl fmt::Display for KeyPart {
             Self::Header(name) => write!(f, "header:{name}"),
             Self::Cookie(name) => write!(f, "cookie:{name}"),
             Self::Query(name) => write!(f, "query:{name}"),
+            Self::Asn => f.write_str("asn"),
+            Self::Country => f.write_str("country"),
             Self::Bearer => f.write_str("bearer"),
             Self::Host => f.write_str("host"),
             Self::Path => f.write_str("path"),
@@ -211,8 +231,10 @@ impl KeySpec {
     ) -> Result<SmallVec<[Identity<'a>; 1]>, KeyError> {
         let mut identities: SmallVec<[Identity<'a>; 1]> = smallvec![Identity::default()];
         for part in &self.0 {
-            if !part.is_value() {
-                append(&mut identities, part.piece(facts)?);
+            if !part.is_value()
+                && let Some(piece) = part.piece(facts)?
+            {
+                append(&mut identities, piece);
                 continue;
             }
             let mut values = part.values(facts)?.0;
@@ -225,13 +247,31 @@ impl KeySpec {
                 }
             } else if let Some(value) = values.pop() {
                 append(&mut identities, Piece::Secret(value));
-            } else if on_missing == OnMissingKey::Ip && !facts.is_preflight() {
-                append(&mut identities, KeyPart::Ip.piece(facts)?);
+            } else if on_missing == OnMissingKey::Ip && (part.is_geo() || !facts.is_preflight()) {
+                append(&mut identities, KeyPart::Ip.of_client(facts.client.ok_or(KeyError::NoAddress)?));
             } else {
                 return Err(KeyError::Missing(part.clone()));
             }
         }
         Ok(identities)
+    }
+
+    /// The one key that stands for a request where it can have only one. Its address does if nothing else can.
+    pub fn one_key(&self, facts: &Facts<'_>, client: Client) -> Key {
+        match self.identify(facts, OnMissingKey::Ip).as_deref() {
+            Ok([identity]) => identity.key(),
+            _ => Identity::of_client(client).key(),
+        }
+    }
+
+    /// Whether a pass takes the key's place under a rule with `challenge`. If not, the address is added to the key.
+    pub fn is_replaced_by_pass(&self) -> bool {
+        self.0.iter().all(|part| part.is_address() || part.is_geo() || *part == KeyPart::Global)
+    }
+
+    /// The key of a client with a pass, which would have `identity` without one.
+    pub fn key_with_pass(&self, identity: &Identity<'_>, pass: PassId, client: Client) -> Key {
+        if self.is_replaced_by_pass() { pass.into() } else { identity.with(KeyPart::Ip.of_client(client)).key() }
     }
 
     /// The position of the part whose value tiers list: the first that the client supplies.
@@ -260,7 +300,11 @@ impl KeySpec {
     }
 
     pub fn needs(&self) -> Needs {
-        Needs { path: self.0.contains(&KeyPart::Path), host: self.0.contains(&KeyPart::Host) }
+        Needs {
+            path: self.0.contains(&KeyPart::Path),
+            host: self.0.contains(&KeyPart::Host),
+            geo: self.0.iter().any(KeyPart::is_geo),
+        }
     }
 
     /// The headers and query parameters that the key is read from.

@@ -5,7 +5,7 @@ use std::{fmt, iter::once};
 use http::{HeaderName, Method};
 
 use super::{
-    AddressSet, Facts, HostPattern, PathPattern, ValuePatterns,
+    AddressSet, Asn, Country, Facts, HostPattern, PathPattern, ValuePatterns,
     input::{self, Likeness},
 };
 
@@ -47,6 +47,8 @@ pub struct Matcher {
     pub methods: Vec<Method>,
     pub hosts: Vec<HostPattern>,
     pub addresses: Option<AddressSet>,
+    pub asns: Vec<Asn>,
+    pub countries: Vec<Country>,
     pub headers: Vec<(HeaderName, ValuePatterns)>,
     pub queries: Vec<(String, ValuePatterns)>,
     pub routes: Vec<String>,
@@ -75,6 +77,12 @@ impl Matcher {
             Some("host")
         } else if !self.addresses.iter().all(address) {
             Some("ip")
+        } else if !self.asns.is_empty() && !facts.geo.asn.is_some_and(|asn| self.asns.contains(&asn)) {
+            Some("asn")
+        } else if !self.countries.is_empty()
+            && !facts.geo.country.is_some_and(|country| self.countries.contains(&country))
+        {
+            Some("country")
         } else if !self.headers.iter().all(header) {
             Some("header")
         } else if !self
@@ -90,6 +98,11 @@ impl Matcher {
         } else {
             None
         }
+    }
+
+    /// Whether it has an `asn` or a `country`.
+    pub fn reads_geo(&self) -> bool {
+        !self.asns.is_empty() || !self.countries.is_empty()
     }
 
     fn covers(&self, method: &str) -> bool {
@@ -110,6 +123,8 @@ impl fmt::Display for Matcher {
         words.extend(any_of("to ", &self.paths));
         words.extend(any_of("on ", &self.hosts));
         words.extend(self.addresses.as_ref().map(|_| "from the listed addresses".into()));
+        words.extend(any_of("from ", &self.asns));
+        words.extend(any_of("from ", &self.countries));
         words.extend(self.headers.iter().map(|(name, _)| format!("with a matching {name} header")));
         words.extend(self.queries.iter().map(|(name, _)| format!("with a matching {name} parameter")));
         words.extend(any_of("for the route ", &self.routes));

@@ -78,6 +78,7 @@ impl Router {
     /// What the choice of a route depends on.
     pub fn needs(&self) -> Needs {
         Needs {
+            geo: false,
             path: self.selectors.iter().any(|selector| !selector.paths.is_empty() || selector.confined),
             host: self.selectors.iter().any(|selector| !selector.hosts.is_empty()),
         }

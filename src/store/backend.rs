@@ -76,6 +76,9 @@ pub(super) trait Backend: Send + Sync {
     /// A table's records have been moved onto new numbers.
     fn on_migration(&self, table: &Arc<Table>);
 
+    /// Waits briefly for the sets and the secret to be as other nodes have them. It also happens unasked.
+    fn sync_sets_and_secret(&self);
+
     /// Waits briefly for all that it has been told to be stored.
     fn finish(&self);
 

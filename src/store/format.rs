@@ -8,14 +8,14 @@ use std::{
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Table, record::Record};
+use super::{ExpiringSet, Member, SigningKey, Table, record::Record};
 use crate::{
     algorithm::{Bucket, Meter, Timestamp, Usage, WindowEntry},
     request::Key,
 };
 
 const MAGIC: [u8; 8] = *b"PENSTOCK";
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 /// How much is read at a time. No text in a file is longer.
 const BUFFER: usize = 64 * 1024;
@@ -42,6 +42,14 @@ pub enum Item<'a> {
     Key(SavedKey<'a>),
     /// Since version 2, in which it is the second item.
     FileId(u64),
+    /// Since version 3. One that leaves before the time of saving has been removed.
+    Member {
+        set: Cow<'a, str>,
+        member: Cow<'a, str>,
+        until: Timestamp,
+    },
+    /// Since version 3.
+    Secret(Cow<'a, [u8]>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -93,7 +101,7 @@ impl<W: Write> Writer<W> {
         Ok(writer)
     }
 
-    /// Whether it has no key and no ban.
+    /// Whether it has nothing but its header.
     pub fn is_empty(&self) -> bool {
         self.is_empty
     }
@@ -105,6 +113,14 @@ impl<W: Write> Writer<W> {
 
     pub fn push_ban(&mut self, network: IpNet, until: Timestamp) -> io::Result<()> {
         self.push(&Item::AddressBan { network: network.to_string().into(), until })
+    }
+
+    pub fn push_member(&mut self, set: &ExpiringSet, member: Member, until: Timestamp) -> io::Result<()> {
+        self.push(&Item::Member { set: (&set.name).into(), member: member.to_string().into(), until })
+    }
+
+    pub fn push_secret(&mut self, key: &SigningKey) -> io::Result<()> {
+        self.push(&Item::Secret((&key.bytes).into()))
     }
 
     /// Adds a key, after its rule and its meter if they have not been written.

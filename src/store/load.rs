@@ -9,7 +9,7 @@ use std::{
 use ipnet::IpNet;
 
 use super::{
-    Store, Table, TableHandle,
+    ExpiringSet, Store, Table, TableHandle,
     format::{Item, Reader, Unreadable},
     handle::Counted,
     record::Record,
@@ -20,6 +20,7 @@ use crate::{algorithm::Timestamp, request::Key};
 pub struct Loader<'a> {
     store: &'a Store,
     tables: HashMap<String, Arc<Table>>,
+    sets: HashMap<String, Arc<ExpiringSet>>,
     part: Part,
     now: Timestamp,
     /// When the last of all that is to be read was saved.
@@ -30,10 +31,11 @@ pub struct Loader<'a> {
 impl<'a> Loader<'a> {
     pub fn new(store: &'a Store, part: Part, last_saved_at: Timestamp, now: Timestamp) -> Self {
         let tables = store.tables().into_iter().map(|table| (table.name.clone(), table)).collect();
-        Self { store, tables, part, now, last_saved_at, bans: BTreeMap::new() }
+        let sets = store.sets().into_iter().map(|set| (set.name.clone(), set)).collect();
+        Self { store, tables, sets, part, now, last_saved_at, bans: BTreeMap::new() }
     }
 
-    /// Reads one file or batch. Rules that the store does not have are passed over.
+    /// Reads one file or batch. Rules and sets that the store does not have are passed over.
     pub fn read(&mut self, mut reader: Reader<impl Read + Seek>) -> Result<(), Unreadable> {
         // If the clock was set back while Penstock was down, no time is taken to have passed.
         let wall_time = self.store.wall_time(self.now);
@@ -51,6 +53,16 @@ impl<'a> Loader<'a> {
                         None => self.bans.remove(&network),
                     };
                 }
+                Item::Member { set, member, until } => {
+                    let member = member.parse().map_err(|()| Unreadable::Corrupt)?;
+                    match (self.sets.get(&*set), self.part) {
+                        (Some(set), Part::Whole) => set.restore(member, until - file_time, self.now),
+                        (Some(set), Part::Added) => set.set(member, until - file_time, self.now),
+                        (None, _) => {}
+                    }
+                }
+                Item::Secret(bytes) if self.part == Part::Whole => self.store.secret.restore(&bytes),
+                Item::Secret(_) => {}
                 Item::Rule { name, state_id } => {
                     table = self.tables.get(&*name).filter(|table| table.state_id == state_id);
                     handles.clear();

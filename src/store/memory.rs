@@ -76,6 +76,8 @@ impl Backend for Memory {
 
     fn on_migration(&self, _: &Arc<Table>) {}
 
+    fn sync_sets_and_secret(&self) {}
+
     fn finish(&self) {}
 
     fn health(&self) -> Health {

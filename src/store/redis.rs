@@ -16,6 +16,7 @@ mod monitor;
 mod new_keys;
 mod server;
 mod session;
+mod sets;
 #[cfg(test)]
 mod tests;
 mod thread;
@@ -38,13 +39,15 @@ use self::{
     layout::Operation,
     monitor::Monitor,
     session::Session,
+    sets::SetSync,
     thread::RedisThread,
 };
 use super::{
-    Adjustment, Charge, CheckResults, Clock, Health, StoreError, Table, TableHandle, Tables, Terms, Undo,
+    Adjustment, Charge, CheckResults, Clock, Health, Sets, StoreError, Table, TableHandle, Tables, Terms, Undo,
     backend::{Backend, BackendFuture, ready},
     bans::Bans,
     handle::Counted,
+    secret::Secret,
 };
 use crate::{
     algorithm::{Span, Timestamp},
@@ -57,6 +60,7 @@ const FINISH_WITHIN: Duration = Duration::from_secs(2);
 
 pub(super) struct Redis {
     session: Arc<Session>,
+    set_sync: Arc<SetSync>,
     thread: RedisThread,
 }
 
@@ -68,14 +72,23 @@ struct Delivery {
 
 impl Redis {
     /// Waits briefly for a first connection, and starts without one if it must.
-    pub fn start(config: &RedisConfig, clock: Clock, tables: Tables, bans: Arc<Bans>) -> io::Result<Self> {
+    pub fn start(
+        config: &RedisConfig,
+        clock: Clock,
+        tables: Tables,
+        bans: Arc<Bans>,
+        sets: Sets,
+        secret: Arc<Secret>,
+    ) -> io::Result<Self> {
         let session = Arc::new(Session::new(config.clone(), layout::DECIDE_SCRIPT, clock, tables, bans));
         let thread = RedisThread::start()?;
         let (probed, first_probe) = mpsc::sync_channel(1);
         thread.spawn_unawaited(Monitor::new(session.clone()).run(probed));
         thread.spawn_unawaited(catch_up::run(session.clone()));
+        let set_sync = Arc::new(SetSync::new(session.clone(), sets, secret));
+        thread.spawn_unawaited(set_sync.clone().run());
         let _ = first_probe.recv_timeout(2 * TIMEOUT);
-        Ok(Self { session, thread })
+        Ok(Self { session, set_sync, thread })
     }
 
     /// Runs `work` on Redis's thread, and gives its result.
@@ -180,8 +193,20 @@ impl Backend for Redis {
         self.thread.spawn_unawaited(catch_up::restate(self.session.clone(), table.clone()));
     }
 
+    fn sync_sets_and_secret(&self) {
+        let set_sync = self.set_sync.clone();
+        let (synced, done) = mpsc::sync_channel(1);
+        self.thread.spawn_unawaited(async move {
+            set_sync.sync_all().await;
+            let _ = synced.send(());
+        });
+        let _ = done.recv_timeout(TIMEOUT);
+    }
+
     fn finish(&self) {
         let session = self.session.clone();
+        let set_sync = self.set_sync.clone();
+        self.thread.spawn(async move { set_sync.sync_all().await });
         self.thread.wait_until_idle(FINISH_WITHIN);
         self.thread.spawn(async move { catch_up::send_changes(&session).await });
         self.thread.wait_until_idle(FINISH_WITHIN);

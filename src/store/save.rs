@@ -27,7 +27,7 @@ pub enum Part {
     Added,
 }
 
-/// Writes every key and ban. `after_shard` is called often, with no lock held, and can end it early.
+/// Writes all that the store has. `after_shard` is called often, with no lock held, and can end it early.
 pub fn save_all<W: Write>(
     store: &Store,
     file_id: u64,
@@ -38,6 +38,15 @@ pub fn save_all<W: Write>(
     let mut writer = Writer::new(output, header(store, file_id, now))?;
     for (network, remaining) in store.bans.list(now) {
         writer.push_ban(network, store.wall_time(now) + remaining)?;
+    }
+    if let Some(key) = &*store.secret() {
+        writer.push_secret(key)?;
+    }
+    for set in store.sets() {
+        for (member, remaining) in set.list(usize::MAX, now) {
+            writer.push_member(&set, member, store.wall_time(now) + remaining)?;
+        }
+        after_shard(writer.flush()?)?;
     }
     for table in store.tables() {
         for shard in table.shards() {
@@ -50,7 +59,7 @@ pub fn save_all<W: Write>(
     writer.finish()
 }
 
-/// Takes the tables' changes, and gives them to `write` in batches. If that fails, the rest stay noted.
+/// Takes the store's changes, and gives them to `write` in batches. If that fails, the rest stay noted.
 pub fn save_changes(
     store: &Store,
     part: Part,
@@ -60,6 +69,14 @@ pub fn save_changes(
 ) -> io::Result<()> {
     let begin = || Writer::new(Vec::new(), header(store, file_id, now));
     let mut writer = begin()?;
+    if let Some(key) = store.secret.take_change() {
+        writer.push_secret(&key)?;
+    }
+    for set in store.sets() {
+        for (member, remaining) in set.take_changes(usize::MAX, now) {
+            writer.push_member(&set, member, store.wall_time(now) + remaining)?;
+        }
+    }
     for table in store.tables() {
         if !table.changed.swap(false, Relaxed) {
             continue;

@@ -33,7 +33,7 @@ fn its_state_file_refuses_the_same_keys_before_and_after_it_is_rewritten() {
 
     let mut folder = folder(&app, "store.file = 'state'");
     fs::copy(fixture("state"), folder.path().join("state")).unwrap();
-    for version in [1, 2] {
+    for version in [1, 3] {
         assert_eq!(fs::read(folder.path().join("state")).unwrap()[8], version);
         let proxy = Proxy::in_folder(folder);
         assert_all_get(&proxy, 429);

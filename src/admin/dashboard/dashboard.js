@@ -2,14 +2,21 @@
 
 /** @typedef {'allowed' | 'held' | 'refused' | 'would_refuse'} Outcome */
 /** @typedef {{key: string, fingerprint: string, refused: number, seconds_ago: number, banned_for: number}} RefusedKey */
-/** @typedef {{name: string, description: string, most_refused: RefusedKey[]} & Record<Outcome, number>} Rule */
-/** @typedef {{version: string, connections: number, held: number, store: string, last_reload_successful: boolean, rules: Rule[], bans: {address: string, seconds: number}[]}} Status */
+/** @typedef {{name: string, description: string, most_refused: RefusedKey[], site_bans: Ban[]} & Record<Outcome, number>} Rule */
+/** @typedef {{address: string, seconds: number}} Ban */
+/** @typedef {{name: string, places_in_use: number, waiting: number, shed: number, challenged: number}} QueueClass */
+/** @typedef {{places: number, auto: boolean, places_in_use: number, waiting: number, regulars: number, classes: QueueClass[]}} Queue */
+/** @typedef {{requests: number, errors: number, latency: number | null}} Recent */
+/** @typedef {{name: string, percent: number}} Share */
+/** @typedef {{name: string, overloaded_for: number | null, in_flight: number, recent: Recent, queue: Queue | null, costly_paths: Share[], costly_parameters: Share[]}} Route */
+/** @typedef {{version: string, connections: number, held: number, store: string, problems: string[], routes: Route[], rules: Rule[], bans: Ban[]}} Status */
 /** @typedef {{rule: string, fingerprint: string, limit: number, remaining: number, unit: string, more_in: number, banned_for: number}} Balance */
 /** @typedef {{id: string, cells: string[], actions: Record<string, () => Promise<string>>}} Row */
 
 /** @type {Outcome[]} */
 const OUTCOMES = ['allowed', 'held', 'refused', 'would_refuse'];
 const SECONDS_SHOWN = 60;
+const RECENT_SECONDS = 10;
 
 /** @type {Map<string, {card: HTMLElement, last: Rule, at: number, rates: number[][]}>} */
 const charts = new Map();
@@ -24,6 +31,16 @@ const field = (id) => /** @type {HTMLInputElement} */ (byId(id));
 
 /** @type {(parent: Element, selector: string) => HTMLElement} */
 const within = (parent, selector) => /** @type {HTMLElement} */ (parent.querySelector(selector));
+
+/** @type {(tag: string, ...children: (Node | string)[]) => HTMLElement} */
+function element(tag, ...children) {
+  const made = document.createElement(tag);
+  made.append(...children);
+  return made;
+}
+
+/** @type {(id: string) => HTMLElement} */
+const fromTemplate = (id) => /** @type {HTMLElement} */ (/** @type {HTMLTemplateElement} */ (byId(id)).content.children[0].cloneNode(true));
 
 /** @type {(seconds: number) => string} */
 function span(seconds) {
@@ -119,8 +136,7 @@ function showRows(id, rows) {
 
 /** @type {(rule: Rule) => void} */
 function showRule(rule) {
-  const template = /** @type {HTMLTemplateElement} */ (byId('rule'));
-  const newCard = () => byId('rules').appendChild(/** @type {HTMLElement} */ (template.content.children[0].cloneNode(true)));
+  const newCard = () => byId('rules').appendChild(fromTemplate('rule'));
   const now = performance.now();
   const chart = charts.get(rule.name) || { card: newCard(), last: rule, at: now, rates: [] };
   charts.set(rule.name, chart);
@@ -150,11 +166,51 @@ function showRule(rule) {
   });
 }
 
+/** @type {(table: HTMLElement, rows: (string | number)[][]) => void} */
+function fill(table, rows) {
+  table.hidden = !rows.length;
+  within(table, 'tbody').append(...rows.map((row) => element('tr', ...row.map((cell) => element('td', cell.toLocaleString())))));
+}
+
+/** @type {(route: Route) => HTMLElement} */
+function routeCard({ name, overloaded_for: overloadedFor, in_flight: inFlight, recent, queue, ...costly }) {
+  const card = fromTemplate('route');
+  card.classList.toggle('troubled', overloadedFor !== null);
+  within(card, 'h3').textContent = name;
+  within(card, '.state').textContent = overloadedFor === null ? '' : `overloaded for ${span(overloadedFor)}`;
+  const figures = {
+    [queue?.auto ? 'Places (auto)' : 'Places in use']: queue ? `${queue.places_in_use} of ${queue.places}` : `${inFlight}, no limit`,
+    Waiting: queue ? queue.waiting : '–',
+    Regulars: queue ? queue.regulars : '–',
+    'Sent to the app': `${recent.requests / RECENT_SECONDS}/s`,
+    Latency: recent.latency === null ? '–' : `${Math.round(recent.latency * 1000)} ms`,
+    '5xx': `${recent.errors / RECENT_SECONDS}/s`,
+  };
+  for (const [term, value] of Object.entries(figures)) {
+    within(card, 'dl').append(element('div', element('dt', term), element('dd', value.toLocaleString())));
+  }
+  fill(within(card, '.classes'), (queue?.classes || []).map((each) => (
+    [each.name.replace(/_/g, ' '), each.places_in_use, each.waiting, each.shed, each.challenged]
+  )));
+  fill(within(card, '.costly'), [
+    ...costly.costly_paths.map((path) => [path.name, `${path.percent}%`]),
+    ...costly.costly_parameters.map((parameter) => [`?${parameter.name}=`, `${parameter.percent}%`]),
+  ]);
+  return card;
+}
+
+/** @type {(address: string) => () => Promise<string>} */
+const unban = (address) => async () => `${(await api('unban', { address })).address} is no longer banned.`;
+
 /** @type {(status: Status) => void} */
 function showStatus(status) {
   const store = status.store === 'redis-down' ? 'Redis is down' : `counts in ${status.store === 'file' ? 'a file' : status.store}`;
   byId('summary').textContent = `${status.version} · ${status.connections} connections · ${status.held} held · ${store}`;
-  if (!status.last_reload_successful) byId('summary').append(' · the last reload was rejected');
+  byId('trouble').hidden = !status.problems.length;
+  byId('problems').replaceChildren(...status.problems.map((problem) => element('li', problem.replace(/`/g, ''))));
+  const routes = [...status.routes].sort((a, b) => Number(b.overloaded_for !== null) - Number(a.overloaded_for !== null));
+  byId('routes').replaceChildren(...routes.map(routeCard));
+  byId('rules-section').hidden = !status.rules.length;
   charts.forEach((chart, name) => {
     if (status.rules.some((rule) => rule.name === name)) return;
     chart.card.remove();
@@ -176,8 +232,13 @@ function showStatus(status) {
     ...status.bans.map(({ address, seconds }) => ({
       id: address,
       cells: [address, 'an operator', span(seconds)],
-      actions: { Unban: async () => `${(await api('unban', { address })).address} is no longer banned.` },
+      actions: { Unban: unban(address) },
     })),
+    ...status.rules.flatMap((rule) => rule.site_bans.map(({ address, seconds }) => ({
+      id: `site ${rule.name} ${address}`,
+      cells: [address, `rule ${rule.name}, site-wide`, span(seconds)],
+      actions: { Unban: unban(address) },
+    }))),
     ...keys.filter((key) => key.banned_for).map((key) => ({
       id: `${key.rule} ${key.fingerprint}`,
       cells: [key.key, `rule ${key.rule}`, span(key.banned_for)],
@@ -186,10 +247,10 @@ function showStatus(status) {
   ]);
 }
 
-/** @type {(inspection: {rules: Balance[], banned_for: number, exempt: boolean}) => void} */
-function showInspection({ rules, banned_for: bannedFor, exempt }) {
+/** @type {(inspection: {rules: Balance[], banned_for: number, banned_by: string | null, exempt: boolean}) => void} */
+function showInspection({ rules, banned_for: bannedFor, banned_by: rule, exempt }) {
   byId('inspection').hidden = false;
-  byId('remarks').textContent = (bannedFor ? `Banned by an operator for ${span(bannedFor)}. ` : '') + (exempt ? 'Exempt from all rules.' : '');
+  byId('remarks').textContent = (bannedFor ? `Banned by ${rule ? `rule ${rule}` : 'an operator'} for ${span(bannedFor)}. ` : '') + (exempt ? 'Exempt from all rules.' : '');
   showRows('balances', rules.map((balance) => ({
     id: `${balance.rule} ${balance.fingerprint}`,
     cells: [

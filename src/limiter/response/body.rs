@@ -7,6 +7,8 @@ use serde::Serialize;
 use super::retry::{go_duration, whole_seconds};
 use crate::algorithm::Span;
 
+pub const HTML: &str = "text/html; charset=utf-8";
+
 /// A content type and a body, in the format that the request prefers.
 pub fn negotiated(
     status: StatusCode,
@@ -23,9 +25,7 @@ pub fn negotiated(
             let json = serde_json::to_string(&problem).unwrap_or_default();
             (const { HeaderValue::from_static("application/problem+json") }, json.into())
         }
-        Format::Html => {
-            (const { HeaderValue::from_static("text/html; charset=utf-8") }, page(title, detail, wait).into())
-        }
+        Format::Html => (const { HeaderValue::from_static(HTML) }, page(title, detail, wait).into()),
     }
 }
 
@@ -54,19 +54,30 @@ enum Format {
     Html,
 }
 
-/// The format with the highest weight in `Accept`, or the first of equals.
-fn preferred(request: &HeaderMap) -> Format {
+/// Each format that `Accept` names, with its weight.
+fn accepted(request: &HeaderMap) -> impl Iterator<Item = (Format, f32)> {
     let accept = request.get(header::ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    let mut best = (0.0, Format::Text);
-    for range in accept.split(',') {
+    accept.split(',').filter_map(|range| {
         let (kind, parameters) = range.split_once(';').unwrap_or((range, ""));
         let format = match kind.trim() {
             "text/html" => Format::Html,
             "text/plain" => Format::Text,
             kind if kind.ends_with("json") => Format::Json,
-            _ => continue,
+            _ => return None,
         };
-        let weight = parameters.split_once("q=").and_then(|(_, weight)| weight.trim().parse().ok()).unwrap_or(1.0);
+        Some((format, parameters.split_once("q=").and_then(|(_, weight)| weight.trim().parse().ok()).unwrap_or(1.0)))
+    })
+}
+
+/// Whether `Accept` names HTML itself, as a browser's does when it asks for a page.
+pub fn accepts_html(request: &HeaderMap) -> bool {
+    accepted(request).any(|(format, weight)| matches!(format, Format::Html) && weight > 0.0)
+}
+
+/// The format with the highest weight in `Accept`, or the first of equals.
+fn preferred(request: &HeaderMap) -> Format {
+    let mut best = (0.0, Format::Text);
+    for (format, weight) in accepted(request) {
         if weight >= 1.0 {
             return format;
         } else if weight > best.0 {

@@ -78,6 +78,15 @@ impl AccessEntry {
         }
     }
 
+    /// It has passed the rules, and found no place in its upstream's queue.
+    pub fn on_turned_away(&self, is_challenged: bool) {
+        if let Some(entry) = &self.0 {
+            let line = &mut entry.borrow_mut().line;
+            line.outcome = if is_challenged { Outcome::Challenged } else { Outcome::Shed };
+            line.rule = None;
+        }
+    }
+
     pub fn on_reply(&self, reply: Reply<'_>, sent: Timestamp, replied: Timestamp) {
         let Some(entry) = &self.0 else { return };
         let OpenEntry { line, cost_headers, .. } = &mut *entry.borrow_mut();

@@ -7,7 +7,8 @@ use bytesize::ByteSize;
 use super::machine::Machine;
 use crate::{
     config::{Config, DEFAULT_MAX_KEYS, Rule},
-    store::Table,
+    limiter::{ActiveChallenge, Regulars, max_clients},
+    store::{ExpiringSet, Table},
 };
 
 /// The binary, logs and the admin port.
@@ -50,7 +51,8 @@ impl MemoryPlan {
         let default = machine.container_limit.map_or(machine.memory / 2, |limit| limit / 4 * 3);
         let max_memory = config.max_memory.unwrap_or(default);
         let parts = config.policy.rules.len() + config.routes.len();
-        let program = PROGRAM + THREAD * config.thread_count() + RULE_OR_ROUTE * parts + max_memory / MARGIN_PART;
+        let fixed = PROGRAM + THREAD * config.thread_count() + RULE_OR_ROUTE * parts + config.policy.databases.bytes();
+        let program = fixed + max_memory / MARGIN_PART;
         let rest = max_memory.saturating_sub(program).max(LEAST_REST);
 
         let all_keys = |max_keys| {
@@ -59,7 +61,7 @@ impl MemoryPlan {
                 .rules
                 .iter()
                 .map(|rule| Self::bytes_for(rule, max_keys, config))
-                .fold(0, usize::saturating_add)
+                .fold(bytes_for_visitors(max_keys, config), usize::saturating_add)
         };
         let written_keys = config.policy.store.max_keys;
         let max_keys = written_keys.unwrap_or_else(|| most_keys(|count| all_keys(count) <= rest / KEYS_PART));
@@ -78,12 +80,14 @@ impl MemoryPlan {
 
     /// The most that one rule's keys take.
     pub fn bytes_for(rule: &Rule, max_keys: usize, config: &Config) -> usize {
-        let Some(budget) = rule.budget() else { return 0 };
-        let keys = if rule.key.is_global() { 1 } else { max_keys };
+        let site_bans = if rule.site_ban.is_some() { max_clients(max_keys) * ExpiringSet::BYTES_PER_MEMBER } else { 0 };
+        let Some(budget) = rule.budget() else { return site_bans };
+        let keys = if rule.key.is_global() && !rule.challenge { 1 } else { max_keys };
         let bans = budget.ban_for.is_some();
         let on_redis = config.policy.store.location.is_redis();
         let allowances = budget.tiers.iter().filter_map(|tier| tier.allowance).chain([budget.allowance]);
-        allowances.map(|allowance| Table::bytes_for(keys, &allowance.meter, bans, on_redis)).max().unwrap_or(0)
+        let table = allowances.map(|allowance| Table::bytes_for(keys, &allowance.meter, bans, on_redis)).max();
+        table.unwrap_or(0).saturating_add(site_bans)
     }
 
     fn total(&self) -> usize {
@@ -122,6 +126,14 @@ impl MemoryPlan {
         }
         warnings
     }
+}
+
+/// The most that queues' regulars and the counts of passes take.
+fn bytes_for_visitors(max_keys: usize, config: &Config) -> usize {
+    let policy = &config.policy;
+    let clients = max_clients(max_keys);
+    let passes = |challenge| ActiveChallenge::bytes_for(challenge, clients, policy.store.location.is_redis());
+    policy.queues.len() * clients * Regulars::BYTES_PER_CLIENT + policy.challenge_in_use().map_or(0, passes)
 }
 
 /// The highest count up to the default for which `fits` holds, in round figures.

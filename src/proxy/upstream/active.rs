@@ -3,83 +3,64 @@
 use std::{io, sync::Arc};
 
 use super::{
-    fair_queue::{FairQueue, UpstreamPlace},
     member::MemberState,
+    queue::{FairQueue, QueueStatus},
+    stats::UpstreamStats,
 };
 use crate::{
-    algorithm::Timestamp,
+    algorithm::{Span, Timestamp},
     config::{Route, Timeouts, Upstream},
-    limiter::Limiter,
-    metrics::{Histogram, StatusCounters},
-    proxy::{error::ProxyError, request_body::RequestBody, transport::Io},
-    request::Client,
+    limiter::{Limiter, Regulars},
+    proxy::transport::Io,
     store::Clock,
 };
 
 pub struct ActiveUpstream {
     pub route: Route,
     pub stats: Arc<UpstreamStats>,
+    /// Present if it has a `concurrency`.
+    pub regulars: Option<Arc<Regulars>>,
     pub(super) timeouts: Timeouts,
     pub(super) clock: Clock,
-    queue: Arc<FairQueue>,
+    pub(super) queue: Arc<FairQueue>,
     /// One for each of the route's members.
     members: Vec<Arc<MemberState>>,
 }
 
-#[derive(Default)]
-pub struct UpstreamStats {
-    pub responses: StatusCounters,
-    pub latency: Histogram,
-    pub queue_wait: Histogram,
-}
-
 impl ActiveUpstream {
     /// The queue, the metrics and members' addresses carry over from `previous`, which had this route's name before a reload.
-    pub fn new(route: Route, timeouts: Timeouts, clock: Clock, previous: Option<&Self>) -> Self {
+    pub fn new(route: Route, timeouts: Timeouts, limiter: &Limiter, previous: Option<&Self>) -> Self {
+        let clock = limiter.clock();
         let (queue, stats) = match previous {
             Some(previous) => (previous.queue.clone(), previous.stats.clone()),
             None => (Arc::new(FairQueue::new(clock)), Arc::default()),
         };
-        queue.resize(route.upstream.concurrency.unwrap_or(usize::MAX), route.upstream.queue);
+        queue.configure(route.upstream.concurrency, route.upstream.queue);
         let state_of = |member| {
             let previous = previous?;
             let index = previous.settings().members.iter().position(|known| known == member)?;
             Some(previous.members[index].clone())
         };
         let members = route.upstream.members.iter().map(|member| state_of(member).unwrap_or_default()).collect();
-        Self { route, stats, timeouts, clock, queue, members }
+        let regulars = limiter.regulars(route.name()).cloned();
+        Self { route, stats, regulars, timeouts, clock, queue, members }
     }
 
     pub fn settings(&self) -> &Upstream {
         &self.route.upstream
     }
 
-    /// Whether a request needs a place before it is sent.
-    pub fn has_places(&self) -> bool {
-        self.settings().concurrency.is_some()
+    /// `None` if it has no `concurrency`.
+    pub fn queue_status(&self) -> Option<QueueStatus> {
+        self.settings().concurrency.map(|_| self.queue.status())
     }
 
-    pub fn queue_depth(&self) -> usize {
-        self.queue.depth()
-    }
-
-    /// Waits for the body or its start, so that a slow client holds no place, and then for a place.
-    pub(in crate::proxy) async fn wait_for_place(
-        &self,
-        client: Client,
-        body: &mut RequestBody,
-        limiter: &Limiter,
-    ) -> Result<UpstreamPlace, ProxyError> {
-        let is_uploading = !body.read_ahead().await?;
-        let entered = self.clock.now();
-        let mut place = self.queue.enter(client.network, is_uploading);
-        if is_uploading {
-            let upload = place.unfinished_upload();
-            body.on_received(move || upload.finish());
-        }
-        let granted = limiter.timeout_at(entered + self.settings().max_wait, place.granted()).await;
-        self.stats.queue_wait.observe(self.clock.now() - entered);
-        if granted == Some(true) { Ok(place) } else { Err(ProxyError::Overloaded) }
+    /// It is to be called every second.
+    pub fn on_tick(&self) {
+        let now = self.clock.now();
+        self.queue.on_tick(now);
+        let longest_wait = self.queue_status().map_or(Span::ZERO, |queue| queue.longest_wait);
+        self.stats.on_tick(self.route.name(), longest_wait, now);
     }
 
     pub(super) fn member_count(&self) -> usize {

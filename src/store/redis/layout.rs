@@ -12,6 +12,8 @@ use crate::{
 
 pub const DECIDE_SCRIPT: &str = include_str!("decide.lua");
 pub const BANS_SCRIPT: &str = include_str!("bans.lua");
+pub const SETS_SCRIPT: &str = include_str!("sets.lua");
+pub const SECRET_SCRIPT: &str = include_str!("secret.lua");
 pub const PROBE_SCRIPT: &str = include_str!("probe.lua");
 
 /// A cluster divides its keys among so many slots.
@@ -56,6 +58,15 @@ pub fn bans_name(prefix: &str) -> String {
 /// It is in the same slot as the bans.
 pub fn ban_changes_name(prefix: &str) -> String {
     format!("{prefix}:{VERSION}:{{{}}}:changes", bans_name(prefix))
+}
+
+/// An expiring set's members and its changes. Both are in the slot of the set's own name.
+pub fn set_names(prefix: &str, set: &str) -> [String; 2] {
+    ["members", "changes"].map(|part| format!("{prefix}:{VERSION}:{{{set}}}:{part}"))
+}
+
+pub fn secret_name(prefix: &str) -> String {
+    format!("{prefix}:{VERSION}:secret")
 }
 
 /// The name of a node's marker, and which of these slots it is in.

@@ -66,8 +66,9 @@ async fn store_on_redis(test: u8) -> (Process, Store, Arc<Session>) {
     let session =
         Arc::new(Session::new(*config, SCRIPT_ON_A_SET_CLOCK, Clock::start(), Tables::default(), Arc::default()));
     session.servers.store(Servers { ranges: vec![(0..=layout::SLOTS - 1, server.into())] }.into());
-    let redis = Redis { session: session.clone(), thread: RedisThread::start().unwrap() };
-    let store = Store::new(redis, session.tables.clone(), session.bans.clone());
+    let set_sync = SetSync::new(session.clone(), Sets::default(), Arc::default()).into();
+    let redis = Redis { session: session.clone(), set_sync, thread: RedisThread::start().unwrap() };
+    let store = Store::new(redis, session.tables.clone(), session.bans.clone(), Sets::default(), Arc::default());
     store.note_changes();
     (process, store, session)
 }

@@ -123,7 +123,7 @@ fn a_file_of_the_first_format_gets_a_journal_and_is_of_the_present_one_after_a_s
     drop(node);
     let node = Node::open(&state, START);
     node.file.close(&node.store, &|| START);
-    assert_eq!(fs::read(&state).unwrap()[8], 2);
+    assert_eq!(fs::read(&state).unwrap()[8], 3);
     assert!(!journal.exists());
     assert_eq!(Node::open(&state, START).summary(START), (2, 3, Some(2 * DAY), Some(3 * DAY)));
 }

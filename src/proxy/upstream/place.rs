@@ -1,0 +1,109 @@
+//! A request's way through its upstream's queue: who it is there, its wait, and what its answer shows.
+
+use std::sync::Arc;
+
+use http::StatusCode;
+
+use super::{
+    active::ActiveUpstream,
+    queue::{Class, Request, UpstreamPlace},
+    shape,
+};
+use crate::{
+    algorithm::{SECOND, Span, Timestamp},
+    config::Concurrency,
+    limiter::{Limiter, Regulars, Reply},
+    proxy::{error::ProxyError, request_body::RequestBody},
+    request::{Client, Facts, Key},
+};
+
+/// A GET that can get the check page waits no longer than this for a place.
+const WAIT_BEFORE_CHECK: Span = SECOND;
+
+/// A request's client, as a queue sees it.
+pub struct QueueClient {
+    /// Its pass if it has one, and else its `fair_by` key.
+    key: Key,
+    pub class: Class,
+    /// Whether it gets the check page, if it asks for a page and finds no place.
+    pub can_be_challenged: bool,
+    regulars: Arc<Regulars>,
+    /// What `auto` is to count the request as, if the upstream has that.
+    kind: Option<u64>,
+}
+
+/// A place that a request has. Dropping it frees the place.
+pub struct Place {
+    place: UpstreamPlace,
+    client: QueueClient,
+}
+
+impl ActiveUpstream {
+    /// `None` if a request needs no place here.
+    pub fn queue_client(&self, facts: &Facts<'_>, client: Client, now: Timestamp) -> Option<QueueClient> {
+        let regulars = self.regulars.clone()?;
+        let settings = self.settings();
+        let key = facts.pass.map_or_else(|| settings.fair_by.one_key(facts, client), Key::from);
+        // Monitors and crawlers are made exempt so that they get through, and cannot fetch a pass.
+        let is_regular = client.exempt || regulars.contains(key, now);
+        Some(QueueClient {
+            key,
+            class: Class::of(is_regular, facts.pass.is_some()),
+            can_be_challenged: settings.challenge && facts.pass.is_none() && !client.exempt,
+            regulars,
+            kind: (settings.concurrency == Some(Concurrency::Auto)).then(|| shape::kind(facts.uri)),
+        })
+    }
+
+    /// Waits for the body or its start, so that a slow client holds no place, and then for a place.
+    ///
+    /// `None` if it is shed, or has waited too long. That is sooner if it has the check page as an alternative.
+    pub(in crate::proxy) async fn wait_for_place(
+        &self,
+        client: QueueClient,
+        has_alternative: bool,
+        body: &mut RequestBody,
+        limiter: &Limiter,
+    ) -> Result<Option<Place>, ProxyError> {
+        let is_uploading = !body.read_ahead().await?;
+        let entered = self.clock.now();
+        let mut place = self.queue.enter(Request { client: client.key, class: client.class, is_uploading }, entered);
+        if is_uploading {
+            let upload = place.unfinished_upload();
+            body.on_received(move || upload.finish());
+        }
+        let mut now = entered;
+        let mut is_granted = place.is_at_once;
+        if !is_granted {
+            let max_wait = self.settings().max_wait;
+            let deadline = entered + if has_alternative { max_wait.min(WAIT_BEFORE_CHECK) } else { max_wait };
+            is_granted = limiter.timeout_at(deadline, place.granted()).await == Some(true);
+            now = self.clock.now();
+        }
+        self.stats.queue_wait.observe(now - entered);
+        // An upload's time is its client's.
+        if is_granted && client.kind.is_some() && !is_uploading {
+            place.track(now);
+        }
+        Ok(is_granted.then_some(Place { place, client }))
+    }
+}
+
+impl Place {
+    /// Frees the place, since the app has answered or never will.
+    pub fn end(mut self, reply: Reply<'_>, now: Timestamp) {
+        // An error is often quick whatever the load, but a late answer is as slow as any.
+        let shows_load = match reply {
+            Reply::Answered(status, _) | Reply::Failed(status) => {
+                !status.is_server_error() || status == StatusCode::GATEWAY_TIMEOUT
+            }
+            Reply::Unanswered | Reply::Unsent => false,
+        };
+        if shows_load && let Some(kind) = self.client.kind {
+            self.place.count_time(kind);
+        }
+        if self.place.is_at_once && matches!(reply, Reply::Answered(..)) {
+            self.client.regulars.note_answer(self.client.key, now);
+        }
+    }
+}
