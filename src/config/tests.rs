@@ -43,6 +43,13 @@ fn a_setting_that_makes_no_sense_says_why() {
         ("limit = “1/s”", "plain space or quote"),
         ("concurrency = 2; burst = 3", "no budget"),
         ("deny = true; key = 'ip'", "counts nothing"),
+        ("deny = true; ban_for = '1h'", "add ban_scope = \"site\""),
+        ("deny = true; ban_for = '1h'; ban_scope = 'site'; challenge = true", "a pass lifts no ban"),
+        ("limit = '1/s'; ban_for = '1h'; ban_scope = 'all'", "one of rule, site"),
+        ("limit = '1/s'; ban_scope = 'site'", "only with `ban_for`"),
+        ("limit = '1/s'; key = 'global'; ban_for = '1h'; ban_scope = 'site'", "share this key"),
+        ("limit = '1/s'; match.asn = 1", "needs a database"),
+        ("limit = '1/s'; lasts = '1h'", "belongs under [challenge]"),
         ("app_time = '10/min'", "not a span"),
         ("limit = '1/s'; tier.a = { keys = 'k', limit = '2/s' }", "list addresses"),
         (
@@ -70,6 +77,11 @@ fn a_file_that_cannot_serve_says_what_it_lacks() {
         (format!("upstream = 'ftp://app'{rule}"), "http://host:port"),
         (format!("upstream = 'app:99999'{rule}"), "a port is"),
         (format!("upstream = {{ url = 'app:80', queue = 5 }}{rule}"), "only with `concurrency`"),
+        (format!("upstream = {{ url = 'app:80', challenge = true }}{rule}"), "only with `concurrency`"),
+        (format!("upstream = 'app:80'\nchallenge = true{rule}"), "belongs under [upstream]"),
+        (format!("upstream = 'app:80'\nchallenge.secret = ''{rule}"), "`secret` is empty"),
+        ("upstream = { url = 'app:80', concurrency = 'many' }".into(), "or \"auto\""),
+        ("upstream = { url = 'app:80', concurrency = 4, fair_by = 'user' }".into(), "not a key"),
         (format!("upstream = 'app:80'\nadmin.token = ''{rule}"), "token is empty"),
         (format!("upstream = 'app:80'\nadmin.token = '$TOKEN'{rule}"), "with braces"),
         (format!("upstream = 'app:80'\n[upstream]{rule}"), "as `url`"),
@@ -151,9 +163,13 @@ fn a_key_that_clients_invent_or_share_draws_a_warning_unless_an_address_rule_cov
 
 #[test]
 fn the_layer_takes_no_setting_of_the_proxy() {
-    for line in
-        ["upstream = 'app:80'", "listen = 80", "client = { proxy_protocol = true, trusted_proxies = 'private' }"]
-    {
+    for line in [
+        "upstream = 'app:80'",
+        "listen = 80",
+        "challenge.lasts = '1h'",
+        "rule.b = { deny = true, challenge = true }",
+        "client = { proxy_protocol = true, trusted_proxies = 'private' }",
+    ] {
         let error = Origin::Text(format!("{line}\n[rule.a]\nlimit = '1/s'")).load_policy().unwrap_err();
         assert!(error.to_string().contains("only the proxy"), "{error}");
     }

@@ -14,7 +14,7 @@ use tokio::{
 use crate::{cli::client::fetch, limiter::FORM_PATH};
 
 pub const INTRODUCTION: &str = "\nNow two sites with four workers each get 100 slow searches a second, each from a new address.\n\
-    A page takes 60 ms when they are quiet. One site has `concurrency = 4` and `challenge = true`.\n";
+    A page takes 60 ms when they are quiet. One site has `concurrency = 4` and `challenge = true`.";
 
 const WORKERS: usize = 4;
 const PAGE: Duration = Duration::from_millis(60);
@@ -62,7 +62,8 @@ pub fn routes(app: &str) -> String {
 /// A table of how a regular and a new visitor fare on each site.
 pub async fn compare(proxy: &str) -> anyhow::Result<String> {
     let on_site = async |path: &'static str| {
-        for _ in 0..5 {
+        // Five answers make a regular, and a place is kept free from its next request on.
+        for _ in 0..6 {
             visit(proxy, path, REGULAR).await?;
         }
         let visitors = async {
@@ -80,7 +81,7 @@ pub async fn compare(proxy: &str) -> anyhow::Result<String> {
         ("a regular visitor", &without.0, &with.0),
         ("a new visitor", &without.1, &with.1),
     ];
-    Ok(rows.map(|(who, without, with)| format!("{who:20}{without:22}{with}")).join("\n"))
+    Ok(rows.map(|(who, without, with)| format!("\n{who:20}{without:22}{with}")).concat())
 }
 
 /// The flood on the protected site, and a regular that comes every two seconds.

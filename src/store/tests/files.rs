@@ -114,6 +114,31 @@ fn each_format_opens_whole_and_time_spent_down_counts() {
 }
 
 #[test]
+fn members_and_the_secret_open_whole_and_time_spent_down_counts() {
+    let members = [Member::Network("192.0.2.1/32".parse().unwrap()), Member::Key(Key(7))];
+    let open = || {
+        let set = Arc::new(ExpiringSet::new("test".into(), WhenFull::Refuse));
+        set.set_capacity(10);
+        let store = Store::in_memory();
+        store.set_sets(vec![set.clone()]);
+        (store, set)
+    };
+    let (store, set) = open();
+    store.secret.restore(b"secret");
+    set.set(members[0], HOUR, START);
+    set.set(members[1], DAY, START);
+    for file in [&save_to_bytes(&store, START).unwrap()[..], include_bytes!("../fixtures/state-v3")] {
+        for (now, expected) in [(START, [Some(HOUR), Some(DAY)]), (START + 2 * HOUR, [None, Some(22 * HOUR)])] {
+            let (store, set) = open();
+            store.make_secret();
+            restore_bytes(&store, file, now).unwrap();
+            assert_eq!(members.map(|member| set.remaining(member, now)), expected);
+            assert_eq!(store.secret().as_ref().unwrap().bytes, b"secret");
+        }
+    }
+}
+
+#[test]
 fn a_file_of_the_first_format_gets_a_journal_and_is_of_the_present_one_after_a_stop() {
     let (_folder, state, journal) = paths();
     fs::write(&state, include_bytes!("../fixtures/state-v1")).unwrap();

@@ -27,6 +27,10 @@ const PLACES_FOR_A_SPARE: usize = 4;
 /// A place is kept free for a class for so long after its last request.
 const SPARE_KEPT: Span = Span::from_secs(30);
 
+/// Floods may take even the last place while they have under one in so many, or they could starve.
+/// It is the strangers' share by weight beside regulars.
+const LEAST_SHARE: usize = 5;
+
 const FLOODING_AFTER: Span = SECOND;
 
 pub struct Scheduler {
@@ -264,7 +268,9 @@ impl Scheduler {
         let others_seen =
             || self.classes.iter().filter(|other| other.class != state.class && other.was_seen_lately(now));
         let most = self.places.without_spare();
-        if held_by_floods >= most && others_seen().any(|other| !other.is_flooding(now)) {
+        let is_the_spare = self.running.len() >= most;
+        let has_least_share = held_by_floods * LEAST_SHARE >= self.places.total;
+        if is_the_spare && has_least_share && others_seen().any(|other| !other.is_flooding(now)) {
             return false;
         }
         if state.class == Class::Stranger && state.queue.running >= most && others_seen().next().is_some() {

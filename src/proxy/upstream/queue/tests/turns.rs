@@ -132,6 +132,17 @@ fn one_regulars_unfinished_uploads_hold_half_and_all_leave_one_place() {
 }
 
 #[test]
+fn strangers_leave_a_place_free_beside_those_in_use_unless_they_would_starve() {
+    for (regulars, expected) in [(1, "RRRw"), (2, "RRRww"), (3, "RRRRww")] {
+        let mut queue = Queue::new(4, 100);
+        for (client, class) in (0..).zip([vec![Regular; regulars], vec![Stranger; 3]].concat()) {
+            queue.enter(class, client, false);
+        }
+        assert_eq!(queue.states(), expected);
+    }
+}
+
+#[test]
 fn no_place_is_kept_free_among_fewer_than_four() {
     for (places, expected) in [(3, "-RRRw"), (4, "-RRRw"), (5, "-RRRR")] {
         let mut queue = Queue::new(places, 100);
