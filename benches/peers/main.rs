@@ -10,6 +10,7 @@ mod instructions;
 mod lab;
 mod memory;
 mod others;
+mod overload;
 mod requests;
 mod state;
 #[expect(unused, reason = "the tests use the rest")]
@@ -20,7 +21,7 @@ use lab::Lab;
 
 type Row = fn(&Lab);
 
-const ROWS: [(&str, Row); 29] = [
+const ROWS: [(&str, Row); 33] = [
     ("forwarded", requests::forwarded),
     ("refused", requests::refused),
     ("instructions", instructions::per_request),
@@ -49,6 +50,10 @@ const ROWS: [(&str, Row); 29] = [
     ("redis", others::redis),
     ("redis-flood", others::redis_flood),
     ("fair", others::fair_queue),
+    ("overload", overload::scripted),
+    ("wordpress", overload::wordpress),
+    ("new-addresses", overload::new_addresses),
+    ("check-page", overload::check_page),
     ("replay", others::replay),
 ];
 

@@ -1,76 +1,8 @@
-//! The dashboard and CORS in headless Chromium, driven over WebDriver.
+//! The dashboard, the check page and CORS in headless Chromium.
 
-use std::net::SocketAddr;
-
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::*;
-
-struct Browser {
-    driver: SocketAddr,
-    session: String,
-    _process: Process,
-}
-
-impl Browser {
-    fn open(url: &str) -> Self {
-        let port = free_port();
-        let process = Process::spawn(&mut command(&format!("chromedriver --port={port}")));
-        wait_for_port(port);
-        let mut browser = Self { driver: local(port), session: String::new(), _process: process };
-        // No name resolves, so the browser's own background requests go nowhere.
-        let arguments = [
-            "--headless",
-            "--no-sandbox",
-            "--disable-dev-shm-usage",
-            "--no-proxy-server",
-            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        ];
-        let session = browser
-            .call("", json!({ "capabilities": { "alwaysMatch": { "goog:chromeOptions": { "args": arguments } } } }));
-        browser.session = format!("/{}", session["sessionId"].as_str().unwrap());
-        browser.call("/url", json!({ "url": url }));
-        browser
-    }
-
-    fn call(&self, path: &str, body: Value) -> Value {
-        let answer = connect(self.driver)
-            .post(&format!("POST /session{}{path}\nHost: {}", self.session, self.driver), body.to_string());
-        assert_eq!(answer.status(), 200, "{path}: {}", answer.text());
-        answer.json()["value"].take()
-    }
-
-    fn evaluate(&self, script: &str) -> Value {
-        self.call("/execute/sync", json!({ "script": format!("return {script}"), "args": [] }))
-    }
-
-    /// Acts on the element that `selector` finds, once it is shown.
-    fn act(&self, selector: &str, action: &str, body: Value) {
-        eventually(selector, || {
-            self.evaluate(&format!("document.querySelector({selector:?})?.checkVisibility()")) == true
-        });
-        let found = self.call("/element", json!({ "using": "css selector", "value": selector }));
-        self.call(
-            &format!("/element/{}/{action}", found.as_object().unwrap().values().next().unwrap().as_str().unwrap()),
-            body,
-        );
-    }
-
-    /// Types `text`, and presses Enter.
-    fn enter(&self, selector: &str, text: &str) {
-        self.act(selector, "value", json!({ "text": format!("{text}\u{e007}") }));
-    }
-
-    fn wait_for(&self, text: &str) {
-        eventually(text, || self.evaluate("document.body.innerText").as_str().unwrap().contains(text));
-    }
-}
-
-impl Drop for Browser {
-    fn drop(&mut self) {
-        let _ = connect(self.driver).try_ask(&format!("DELETE /session{}\nHost: {}", self.session, self.driver));
-    }
-}
 
 #[test]
 #[ignore = "needs chromium and chromedriver"]
@@ -134,5 +66,69 @@ fn another_sites_script_reads_a_refusal_only_if_listed_and_never_reaches_the_api
     assert_eq!(
         (fetch(format!("http://{}/api/reset", listed.admin_address()), &reset), listed.status("GET /")),
         (json!("blocked"), 429)
+    );
+}
+
+const DENY_WITHOUT_PASS: &str = "rule.check = { deny = true, challenge = true }";
+
+/// An app whose every answer is a page.
+fn site() -> Server {
+    Server::saying("HTTP/1.0 200 OK\r\nContent-Type: text/html\r\n\r\n<title>Site</title>Welcome")
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver"]
+fn the_check_page_leads_to_the_page_that_was_asked_for_with_javascript_and_without() {
+    let site = site();
+    let proxy = Proxy::start(&format!("upstream = '{}'; {DENY_WITHOUT_PASS}", site.address));
+    for (blocked, fragment) in [(&[][..], "#part"), (&["javascript"], "")] {
+        let url = format!("http://{}/a/b?c=%22%3E%3Cimg+src=x%3E&amp;d=1{fragment}", proxy.address);
+        let browser = Browser::start(blocked);
+        browser.go_to(&url);
+        browser.pass_check(!blocked.is_empty());
+        browser.wait_for("Welcome");
+        assert_eq!(browser.evaluate("location.href"), url);
+    }
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver"]
+fn the_check_page_never_loops() {
+    let site = site();
+    let proxy = Proxy::start(&format!("upstream = '{}'; {ADMIN}; {DENY_WITHOUT_PASS}", site.address));
+    let browser = Browser::start(&["cookies"]);
+    browser.go_to(&format!("http://{}/", proxy.address));
+    browser.wait_for("Cookies are turned off");
+
+    // Some caches drop cookies on the way.
+    let (folder, port) = (tempfile::TempDir::new().unwrap(), free_port());
+    let location = format!("proxy_pass http://{}; proxy_hide_header Set-Cookie;", proxy.address);
+    let _cache =
+        Process::nginx(folder.path(), &format!("server {{ listen {}; location / {{ {location} }} }}", local(port)));
+    wait_for_port(port);
+    let browser = Browser::open(&format!("http://{}/", local(port)));
+    eventually("it has got a pass", || proxy.metric("passes_total") > 0.0);
+    browser.wait_for("Continue");
+    pause(2500);
+    assert_eq!(proxy.metric("passes_total"), 1.0);
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver"]
+fn on_a_phone_the_dashboard_starts_with_the_overload_and_what_causes_it() {
+    let site = ScriptedSite::start();
+    let proxy = Proxy::start(&format!("upstream = {{ url = '{}', concurrency = 4 }}; {ADMIN}", site.address));
+    let _flood = SearchFlood::start(proxy.address, 50, Bots::NewAddresses);
+    let browser = Browser::start(&[]);
+    let phone = json!({ "width": 360, "height": 640, "deviceScaleFactor": 2, "mobile": true });
+    browser.call("/goog/cdp/execute", json!({ "cmd": "Emulation.setDeviceMetricsOverride", "params": phone }));
+    browser.go_to(&format!("http://{}/#token={TOKEN}", proxy.admin_address()));
+    browser.wait_for("has been overloaded");
+    browser.wait_for("Requests with ?s= take");
+    assert_eq!(browser.evaluate("document.getElementById('trouble').getBoundingClientRect().bottom < 640"), true);
+    assert_eq!(browser.evaluate("document.documentElement.scrollWidth"), 360);
+    assert_eq!(
+        browser.evaluate("[...document.querySelectorAll('.card')].some(card => card.scrollWidth > card.clientWidth)"),
+        false
     );
 }

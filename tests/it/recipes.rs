@@ -39,6 +39,18 @@ fn wordpress() {
 }
 
 #[test]
+fn flood() {
+    let (_app, proxy) = simple("flood");
+    let mut visitor = Visitor::new([127, 0, 0, 2].into(), proxy.address);
+    let _flood = SearchFlood::start(proxy.address, 100, Bots::NewAddresses);
+    eventually("a visitor searches through the check page", || {
+        visitor.open("/?s=word").unwrap().status() == 200 && visitor.cookie.is_some()
+    });
+    assert_eq!(visitor.checks_met, 1);
+    assert_eq!(["GET /", "GET /.env", "GET /"].map(|request| proxy.status(request)), [200, 403, 429]);
+}
+
+#[test]
 fn login() {
     let (_app, proxy) = simple("login");
     assert_eq!([proxy.passes(20, "POST /login?status=302"), proxy.passes(20, "POST /login?status=401")], [20, 5]);

@@ -27,7 +27,7 @@ fn samples() -> Vec<String> {
         if !sample.lines().any(|line| line.trim_start_matches([' ', '[']).starts_with("upstream")) {
             sample.insert_str(0, "upstream = 'app:80'\n");
         }
-        if !sample.contains("[rule.") {
+        if !sample.contains("[rule.") && !sample.contains("concurrency") {
             sample.push_str("\n[rule.any]\nlimit = '1/s'\n");
         }
     }
@@ -50,6 +50,9 @@ fn every_sample_passes_check() {
                     fs::write(folder.path().join(name), fs::read(certificate.file(ending)).unwrap()).unwrap()
                 }
                 "txt" | "html" => fs::write(folder.path().join(name), "192.0.2.1").unwrap(),
+                "json" => {
+                    fs::write(folder.path().join(name), r#"{"prefixes": [{"ipv4Prefix": "192.0.2.0/24"}]}"#).unwrap()
+                }
                 _ => {}
             }
         }
@@ -58,6 +61,7 @@ fn every_sample_passes_check() {
             .arg("check")
             .env("PENSTOCK_ADMIN_TOKEN", "t")
             .env("REDIS_PASSWORD", "p")
+            .env("PASS_SECRET", "s")
             .output()
             .unwrap();
         assert!(output.status.success(), "{sample}\n{}", both_outputs(&output));

@@ -1,6 +1,7 @@
 //! What the tests and the benchmarks share.
 
 mod app;
+mod browser;
 mod certificates;
 mod crashes;
 mod flood;
@@ -8,6 +9,9 @@ mod process;
 mod proxy;
 mod redis;
 mod relay;
+mod scrapers;
+mod sites;
+mod visitor;
 mod wire;
 
 use std::{
@@ -15,7 +19,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use self::{app::*, certificates::*, crashes::*, flood::*, process::*, proxy::*, redis::*, relay::*, wire::*};
+pub use self::{
+    app::*, browser::*, certificates::*, crashes::*, flood::*, process::*, proxy::*, redis::*, relay::*, scrapers::*,
+    sites::*, visitor::*, wire::*,
+};
 
 /// Longer than anything should take on a busy machine.
 pub const TIMEOUT: Duration = Duration::from_secs(60);

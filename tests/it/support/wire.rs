@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
-    net::{SocketAddr, TcpStream},
+    net::{Ipv4Addr, SocketAddr, TcpStream},
 };
 
 use super::TIMEOUT;
@@ -54,8 +54,12 @@ pub fn connect(address: SocketAddr) -> Wire {
 
 /// Connects from the address 127.0.0.`client`.
 pub fn connect_from(client: u8, address: SocketAddr) -> Wire {
+    connect_as(Ipv4Addr::new(127, 0, 0, client), address)
+}
+
+pub fn connect_as(client: Ipv4Addr, address: SocketAddr) -> Wire {
     let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
-    socket.bind(&SocketAddr::from(([127, 0, 0, client], 0)).into()).unwrap();
+    socket.bind(&SocketAddr::from((client, 0)).into()).unwrap();
     socket.connect(&address.into()).unwrap();
     Wire::over(socket.into())
 }
