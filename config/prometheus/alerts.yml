@@ -16,6 +16,11 @@ groups:
         for: 5m
         annotations:
           summary: Over 5% of the answers on route {{ $labels.route }} are 5xx.
+      - alert: PenstockOverloaded
+        expr: penstock_overloaded == 1
+        for: 5m
+        annotations:
+          summary: Route {{ $labels.route }} gets more than its app can do. `penstock status` says what takes its time.
       - alert: PenstockStoreDown
         expr: penstock_store_up == 0
         for: 1m
