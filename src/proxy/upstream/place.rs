@@ -67,7 +67,9 @@ impl ActiveUpstream {
     ) -> Result<Option<Place>, ProxyError> {
         let is_uploading = !body.read_ahead().await?;
         let entered = self.clock.now();
-        let mut place = self.queue.enter(Request { client: client.key, class: client.class, is_uploading }, entered);
+        let mut place = self
+            .queue
+            .enter(Request { client: client.key, class: client.class, is_uploading, has_alternative }, entered);
         if is_uploading {
             let upload = place.unfinished_upload();
             body.on_received(move || upload.finish());

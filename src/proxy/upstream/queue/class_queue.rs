@@ -17,8 +17,15 @@ const HALF_LIFE: Span = Span::from_secs(10);
 /// Less use than this is forgotten. That bounds the clients by the time that the upstream has.
 const NEGLIGIBLE: Span = Span::from_millis(1);
 
-/// Requests are numbered in order of arrival.
-pub type RequestId = u64;
+/// Requests are in this order wherever age decides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RequestId {
+    /// One that can get the check page instead comes after all that cannot. They would outlast it anyway,
+    /// and among them are the assets of a new visitor whose page has just found a place.
+    pub has_alternative: bool,
+    /// In order of arrival.
+    pub number: u64,
+}
 
 /// Its methods take the time as `elapsed` since the scheduler started.
 pub struct ClassQueue {
@@ -251,7 +258,8 @@ mod tests {
         let mut elapsed = Span::ZERO;
         let mut waiting = Vec::<Request>::new();
         let mut running = Vec::<Request>::new();
-        for id in 0..20_000 {
+        for number in 0..20_000 {
+            let id = RequestId { has_alternative: random.bool(), number };
             elapsed = elapsed + random.u64(..200) * MILLISECOND;
             let may_upload = random.bool();
             let next = queue.next(may_upload);
@@ -291,10 +299,11 @@ mod tests {
         assert_eq!(level.micros(SECOND + 2 * HALF_LIFE).round(), 2000.0);
 
         let mut queue = ClassQueue::new(true);
-        for id in 0..10_000 {
-            queue.add_waiting(id, Key(id), false, id * SECOND);
-            queue.start(id, Key(id), false);
-            queue.end(Key(id), 8 * MILLISECOND, id * SECOND);
+        for number in 0..10_000 {
+            let id = RequestId { has_alternative: false, number };
+            queue.add_waiting(id, Key(number), false, number * SECOND);
+            queue.start(id, Key(number), false);
+            queue.end(Key(number), 8 * MILLISECOND, number * SECOND);
         }
         // Eight milliseconds take three half-lives to become negligible.
         assert!((30..=32).contains(&queue.clients()), "{}", queue.clients());

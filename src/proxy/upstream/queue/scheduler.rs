@@ -43,7 +43,7 @@ pub struct Scheduler {
     started: Timestamp,
     /// Up to when classes have been charged for their running requests.
     charged_to: Timestamp,
-    next_id: RequestId,
+    next_number: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,6 +59,8 @@ pub struct Request {
     pub class: Class,
     /// Its body is still arriving.
     pub is_uploading: bool,
+    /// It gets the check page unless it has a place soon.
+    pub has_alternative: bool,
 }
 
 struct Waiting {
@@ -129,7 +131,7 @@ impl Scheduler {
             classes: Class::ALL.map(state),
             started: now,
             charged_to: now,
-            next_id: 0,
+            next_number: 0,
         }
     }
 
@@ -170,8 +172,8 @@ impl Scheduler {
     /// `grant` is sent to when the request has its place, and dropped if it is shed.
     pub fn enter(&mut self, request: Request, grant: oneshot::Sender<()>, now: Timestamp) -> RequestId {
         self.charge_running(now);
-        let id = self.next_id;
-        self.next_id += 1;
+        let id = RequestId { has_alternative: request.has_alternative, number: self.next_number };
+        self.next_number += 1;
         self.waiting.insert(id, Waiting { request, since: now, grant });
         let state = &mut self.classes[request.class.index()];
         state.queue.add_waiting(id, request.client, request.is_uploading, now - self.started);

@@ -184,6 +184,20 @@ fn a_newcomer_with_a_pass_does_as_well_and_becomes_a_regular() {
 }
 
 #[test]
+fn a_stranger_whose_page_finds_a_place_has_its_assets_in_within_five_seconds() {
+    on_site("challenge = true", async |site| {
+        site.flood(100, at).await;
+        let mut times = Vec::new();
+        for address in 1..100 {
+            sleep(Duration::from_millis(7)).await;
+            times.extend(site.load_page(at(address)).await);
+        }
+        assert!(times.len() >= 5, "{times:?}");
+        assert!(times.iter().all(|time| time.as_secs() < 4), "{times:?}");
+    });
+}
+
+#[test]
 fn regulars_pages_load_when_bots_have_passes_or_share_one_or_a_regular_floods() {
     for bot in [with_pass, |address| Who { address, pass: Some(FIRST_BOT) }, |_| at(FIRST_BOT)] {
         on_site("challenge = true", async |site| {

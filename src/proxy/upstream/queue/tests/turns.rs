@@ -7,6 +7,7 @@ use crate::{
     proxy::upstream::queue::{
         Class::{self, *},
         Request,
+        class_queue::RequestId,
         scheduler::{Places, Scheduler},
     },
     request::Key,
@@ -14,10 +15,14 @@ use crate::{
 
 const START: Timestamp = Timestamp::after_epoch(DAY);
 
+fn request(number: u64) -> RequestId {
+    RequestId { has_alternative: false, number }
+}
+
 struct Queue {
     scheduler: Scheduler,
     now: Timestamp,
-    /// By request id.
+    /// By their numbers.
     requests: Vec<(Class, oneshot::Receiver<()>)>,
 }
 
@@ -31,14 +36,18 @@ impl Queue {
 
     fn enter(&mut self, class: Class, client: u64, is_uploading: bool) {
         let (grant, granted) = oneshot::channel();
-        self.scheduler.enter(Request { client: Key(client), class, is_uploading }, grant, self.now);
+        self.scheduler.enter(
+            Request { client: Key(client), class, is_uploading, has_alternative: false },
+            grant,
+            self.now,
+        );
         self.requests.push((class, granted));
     }
 
     /// A letter for each request: running, waiting or gone.
     fn states(&mut self) -> String {
         let state = |(id, (_, granted)): (u64, &mut (Class, oneshot::Receiver<()>))| match granted.try_recv() {
-            _ if self.scheduler.is_running(id) => 'R',
+            _ if self.scheduler.is_running(request(id)) => 'R',
             Err(TryRecvError::Empty) => 'w',
             _ => '-',
         };
@@ -57,14 +66,14 @@ impl Queue {
                     self.enter(class, self.requests.len() as u64, false);
                 }
             }
-            let id = present.remove(present.iter().position(|&id| self.scheduler.is_running(id)).unwrap());
+            let id = present.remove(present.iter().position(|&id| self.scheduler.is_running(request(id))).unwrap());
             let index = classes.iter().position(|(class, _)| *class == self.requests[id as usize].0).unwrap();
             times[index] += classes[index].1;
             self.now += classes[index].1 * MILLISECOND;
-            self.scheduler.leave(id, self.now);
+            self.scheduler.leave(request(id), self.now);
         }
         for id in present {
-            self.scheduler.leave(id, self.now);
+            self.scheduler.leave(request(id), self.now);
         }
         let total: u64 = times.iter().sum();
         times.map(|time| (100 * time + total / 2) / total)
@@ -107,7 +116,7 @@ fn unfinished_uploads_of_all_who_are_not_regulars_hold_half_of_the_places() {
     }
     queue.enter(Stranger, 9, false);
     assert_eq!(queue.states(), "RRRRwwR");
-    queue.scheduler.finish_upload(0, START);
+    queue.scheduler.finish_upload(request(0), START);
     assert_eq!(queue.states(), "RRRRwRR");
 }
 
@@ -147,7 +156,7 @@ fn no_place_is_kept_free_among_fewer_than_four() {
     for (places, expected) in [(3, "-RRRw"), (4, "-RRRw"), (5, "-RRRR")] {
         let mut queue = Queue::new(places, 100);
         queue.enter(Regular, 0, false);
-        queue.scheduler.leave(0, START);
+        queue.scheduler.leave(request(0), START);
         for client in 1..=4 {
             queue.enter(Stranger, client, false);
         }
