@@ -34,7 +34,7 @@ mod tests;
 mod ticket;
 
 pub use admission::{Attempt, Stage, Verdict, Waiter};
-pub use challenge::{ActiveChallenge, FORM_PATH, MAX_FORM, NoPass, PageRequest, Submission};
+pub use challenge::{ActiveChallenge, FORM_PATH, MAX_FORM, NoPass, PASSES, PageRequest, Submission};
 pub use claim::{Claim, Claims, NoClaim};
 pub use client_counts::{ClientCountGuard, ClientCounts};
 pub use decision::{Decision, RuleDecision};

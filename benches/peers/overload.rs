@@ -2,6 +2,7 @@
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
     thread,
     time::{Duration, Instant},
 };
@@ -74,8 +75,13 @@ impl Crowd {
             );
         }
         let checks = self.visitors.iter().map(|visitor| visitor.checks_met).max().unwrap();
-        let searches = (answered() - answered_before) as f64 / started.elapsed().as_secs_f64();
-        println!("; {searches:.1} searches a second; check pages for one visitor: {checks}");
+        if flood.is_some() {
+            print!(
+                "; {:.1} searches a second",
+                (answered() - answered_before) as f64 / started.elapsed().as_secs_f64()
+            );
+        }
+        println!("; check pages for one visitor: {checks}");
     }
 
     fn during(mut self, name: &str, bots: Bots) {
@@ -196,8 +202,34 @@ pub fn scripted(lab: &Lab) {
 
 pub fn wordpress(_: &Lab) {
     let site = WordPress::start();
+    floor(site.address);
     floods(site.address);
     Crowd::gather(site.address).during("without Penstock", Bots::NewAddresses);
+}
+
+/// The same with searches kept to one core, as they would be if the database had a machine of its own.
+pub fn wordpress_apart(_: &Lab) {
+    let site = WordPress::start();
+    run(&mut command(&format!("taskset -a -p -c 1 {}", site.database.id())));
+    floor(site.address);
+    floods(site.address);
+}
+
+/// What pages take with no proxy and no queue while three workers search, as they do for strangers.
+fn floor(app: SocketAddr) {
+    let mut crowd = Crowd::gather(app);
+    let is_over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| {
+                while !is_over.load(SeqCst) {
+                    connect(app).ask(&format!("GET /?s=word{}\nHost: {app}", fastrand::u32(..)));
+                }
+            });
+        }
+        crowd.report("no proxy, and only three searches at a time", None);
+        is_over.store(true, SeqCst);
+    });
 }
 
 /// As many new addresses as one core can send, on enough connections to keep the queue full.

@@ -12,10 +12,10 @@ use super::{
 };
 use crate::{
     algorithm::parse_span,
-    limiter::{ActiveRule, Limiter},
+    limiter::{ActiveChallenge, ActiveRule, Limiter, PASSES},
     proxy::{Generation, Shared},
     request::{Client, Key, format_network, parse_address},
-    store::StoreError,
+    store::{Balance, StoreError},
 };
 
 /// A status, and the cause in words.
@@ -68,6 +68,11 @@ impl KeyRequest {
         Some(limiter.client_policy().client(address))
     }
 
+    /// Present if the key is an address, and the passes that it has got are asked about.
+    fn passes<'a>(&self, limiter: &'a Limiter) -> Option<(&'a ActiveChallenge, Client)> {
+        limiter.challenge().zip(self.client(limiter)).filter(|_| self.rule.as_ref().is_none_or(|name| name == PASSES))
+    }
+
     /// Each rule that is asked about, and the keys that could be meant under it.
     fn candidates<'a>(&self, limiter: &'a Limiter) -> Result<Vec<(&'a ActiveRule, Vec<Key>)>, ApiError> {
         if self.key.trim().is_empty() {
@@ -77,7 +82,7 @@ impl KeyRequest {
             limiter.rules().iter().filter(|rule| self.rule.as_ref().is_none_or(|name| *name == rule.config.name));
         let all: Vec<_> =
             asked.map(|rule| (&**rule, rule.config.key.candidates(self.key.trim(), self.client(limiter)))).collect();
-        if all.is_empty() && self.rule.is_some() {
+        if all.is_empty() && self.rule.is_some() && self.passes(limiter).is_none() {
             let names: Vec<_> = limiter.rules().iter().map(|rule| rule.name()).collect();
             return Err(ApiError(
                 StatusCode::NOT_FOUND,
@@ -85,6 +90,20 @@ impl KeyRequest {
             ));
         }
         Ok(all)
+    }
+}
+
+/// `amount` is how many tokens make one `unit`.
+fn key_status(rule: &str, key: Key, balance: Balance, (unit, amount): (&str, u64)) -> KeyStatus {
+    KeyStatus {
+        rule: rule.into(),
+        fingerprint: key.to_string(),
+        limit: balance.size / amount,
+        remaining: balance.remaining / amount,
+        unit: unit.into(),
+        more_in: seconds(balance.next),
+        full_in: seconds(balance.reset),
+        banned_for: balance.banned.map_or(0, seconds),
     }
 }
 
@@ -102,19 +121,13 @@ async fn inspect(limiter: &Limiter, request: &KeyRequest) -> Result<Inspection, 
         // rule could have it: a fingerprint, or a value under a rule on hosts, says nothing there.
         let fits = request.key.trim().parse::<Key>().is_err() && rule.config.key.tells_clients_apart();
         let in_use = readings.iter().find(|(_, balance)| balance.remaining < balance.size);
-        rules.extend(in_use.or(readings.first().filter(|_| fits)).map(|(key, balance)| {
-            let (unit, amount) = rule.config.unit();
-            KeyStatus {
-                rule: rule.config.name.clone(),
-                fingerprint: key.to_string(),
-                limit: balance.size / amount,
-                remaining: balance.remaining / amount,
-                unit: unit.into(),
-                more_in: seconds(balance.next),
-                full_in: seconds(balance.reset),
-                banned_for: balance.banned.map_or(0, seconds),
-            }
-        }));
+        if let Some(&(key, balance)) = in_use.or(readings.first().filter(|_| fits)) {
+            rules.push(key_status(rule.name(), key, balance, rule.config.unit()));
+        }
+    }
+    if let Some((challenge, client)) = request.passes(limiter) {
+        let (key, balance) = challenge.inspect(client).await?;
+        rules.push(key_status(PASSES, key, balance, ("passes", 1)));
     }
     let ban = client.and_then(|client| limiter.ban_on(client, limiter.now()));
     Ok(Inspection {
@@ -140,6 +153,11 @@ async fn reset(limiter: &Limiter, request: &KeyRequest) -> Result<Reset, ApiErro
                 rules.push(name.into());
             }
         }
+    }
+    if let Some((challenge, client)) = request.passes(limiter)
+        && challenge.reset(client).await?
+    {
+        rules.push(PASSES.into());
     }
     let unbanned = match request.client(limiter).filter(|_| request.rule.is_none()) {
         Some(client) => limiter.unban(client.network).await?,
@@ -172,7 +190,9 @@ async fn ban(limiter: &Limiter, request: &BanRequest) -> Result<Ban, ApiError> {
 async fn unban(limiter: &Limiter, request: &BanRequest) -> Result<Ban, ApiError> {
     let network = request.network(limiter)?;
     let by_rules = limiter.lift_site_bans(network, None);
-    let lifted = limiter.unban(network).await? || !by_rules.is_empty();
+    // Rules' bans are lifted even while Redis is down, and that is then no failure.
+    let is_done = !by_rules.is_empty() && limiter.bans().iter().all(|&(banned, _)| banned != network);
+    let lifted = is_done || limiter.unban(network).await?;
     let cause = match limiter.bans().into_iter().find(|(range, _)| range.contains(&network)) {
         Some((range, _)) => {
             format!("{} is still banned as part of {range}: unban that", format_network(network))

@@ -129,7 +129,7 @@ pub struct KeyStatus {
     pub fingerprint: String,
     pub limit: u64,
     pub remaining: u64,
-    /// "requests", "places" or "milliseconds".
+    /// "requests", "places", "passes" or "milliseconds".
     pub unit: String,
     pub more_in: u64,
     pub full_in: u64,

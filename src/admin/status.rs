@@ -39,6 +39,9 @@ pub fn status(shared: &Shared, generation: &Generation) -> Status {
         let route = route_status(upstream, now);
         problems.extend(overload(&route, upstream.settings().challenge));
         problems.extend(failure(&route));
+        if upstream.regulars.as_ref().is_some_and(|regulars| regulars.is_full()) {
+            problems.push(format!("Route {} has no room for more regulars. Raise `max_keys`.", route.name));
+        }
         routes.push(route);
     }
     if !limiter.store_health().up {

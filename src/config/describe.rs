@@ -38,7 +38,12 @@ impl fmt::Display for Rule {
             write!(f, " The address is banned from the whole site for {}{unless}.", in_words(span))?;
         }
         if self.challenge {
-            f.write_str(" Browsers that it refuses get the check page, and ")?;
+            let bans = self.budget().is_some_and(|budget| budget.ban_for.is_some());
+            f.write_str(if bans {
+                " It shows no check page, since a pass lifts no ban, but "
+            } else {
+                " Browsers that it refuses get the check page, and "
+            })?;
             f.write_str(match self.kind {
                 Kind::Deny => "a pass lets them in.",
                 _ if self.key.is_replaced_by_pass() => "each pass is counted apart.",

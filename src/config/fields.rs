@@ -27,6 +27,10 @@ const fn field(name: &'static str, kind: Type, help: &'static str) -> Field {
 
 /// Where a key goes, if it has one usual place.
 pub(super) fn home_of(name: &str) -> Option<&'static str> {
+    let is_in = |fields: &[Field]| fields.iter().any(|field| field.name == name);
+    if is_in(UPSTREAM) && is_in(RULE) {
+        return Some("under [upstream], with the app's address there as `url`, or else under a [rule.NAME] heading");
+    }
     let homes = [
         (FILE, "at the top of the file, above any [heading]"),
         (MATCHER, "in a rule's `match = { … }`"),
@@ -36,7 +40,7 @@ pub(super) fn home_of(name: &str) -> Option<&'static str> {
         (STORE, "under [store]"),
         (CHALLENGE, "under [challenge]"),
     ];
-    homes.into_iter().find(|(fields, _)| fields.iter().any(|field| field.name == name)).map(|(_, home)| home)
+    homes.into_iter().find(|(fields, _)| is_in(fields)).map(|(_, home)| home)
 }
 
 const TEXTS: Type = List(&Text);

@@ -79,6 +79,7 @@ fn a_file_that_cannot_serve_says_what_it_lacks() {
         (format!("upstream = {{ url = 'app:80', queue = 5 }}{rule}"), "only with `concurrency`"),
         (format!("upstream = {{ url = 'app:80', challenge = true }}{rule}"), "only with `concurrency`"),
         (format!("upstream = 'app:80'\nchallenge = true{rule}"), "belongs under [upstream]"),
+        (format!("upstream = 'app:80'\nconcurrency = 8{rule}"), "belongs under [upstream], with"),
         (format!("upstream = 'app:80'\nchallenge.secret = ''{rule}"), "`secret` is empty"),
         ("upstream = { url = 'app:80', concurrency = 'many' }".into(), "or \"auto\""),
         ("upstream = { url = 'app:80', concurrency = 4, fair_by = 'user' }".into(), "not a key"),

@@ -9,7 +9,7 @@ use crate::request::{HostPattern, KeyPart, Matcher, PathPattern};
 const SHORTEST_SAFE_SECRET: usize = 16;
 
 pub fn warnings(policy: &Policy) -> Vec<String> {
-    let Policy { rules, client, lists, challenge, .. } = policy;
+    let Policy { rules, client, lists, queues, challenge, .. } = policy;
     let guards = Guards::among(rules);
     let mut warnings = Vec::new();
     for rule in rules {
@@ -26,6 +26,14 @@ pub fn warnings(policy: &Policy) -> Vec<String> {
     }
     if [[1, 0, 0, 0], [223, 0, 0, 0]].into_iter().all(|address| client.trusted_proxies.contains(address.into())) {
         warnings.push("`trusted_proxies` covers the whole internet, so any client can name its own address.".into());
+    }
+    for queue in queues.iter().filter(|queue| queue.fair_by.0.iter().any(KeyPart::is_value)) {
+        if !rules.iter().any(is_guard) {
+            warnings.push(format!(
+                "route {}: a client can invent values for `fair_by`, and each has its own turn and can become a regular. Add a rule with key = \"ip\".",
+                queue.route
+            ));
+        }
     }
     if let Some(challenge) = challenge {
         if policy.challenge_in_use().is_none() {

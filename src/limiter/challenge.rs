@@ -25,12 +25,15 @@ use super::{
 use crate::{
     algorithm::{Bucket, Meter, Rate, SECOND, Span, Timestamp, Window},
     config::Challenge,
-    request::{Client, Identity, PassId},
-    store::{Charge, CheckStatus, Mode, SigningKey, Table, TableHandle, Terms},
+    request::{Client, Identity, Key, PassId},
+    store::{Balance, Charge, CheckStatus, Mode, SigningKey, StoreError, Table, TableHandle, Terms},
 };
 
 /// The largest form that is read. The longest target fits, even with every byte escaped.
 pub const MAX_FORM: u64 = 16 * 1024;
+
+/// What the counts of `per_address` are called where a rule's name would be. No rule can have it.
+pub const PASSES: &str = "(passes)";
 
 pub struct ActiveChallenge {
     lasts: Span,
@@ -65,10 +68,9 @@ pub enum NoPass {
 impl ActiveChallenge {
     /// The counts carry over from `previous`, which was in force before a reload.
     pub(super) fn new(config: &Challenge, max_keys: usize, previous: Option<&Self>, state: Arc<LimiterState>) -> Self {
-        // No rule can have these names.
         let tables = match previous {
             Some(previous) => previous.tables(),
-            None => ["(passes)", "(forms)"].map(|name| Table::new(name, "challenge", max_keys).into()),
+            None => [PASSES, "(forms)"].map(|name| Table::new(name, "challenge", max_keys).into()),
         };
         for table in &tables {
             table.reconfigure(max_keys);
@@ -141,7 +143,10 @@ impl ActiveChallenge {
         let (token, target) = (field(page::TOKEN_FIELD), field(page::TARGET_FIELD));
         let target = Target::new(&target);
         let time = self.time();
-        let pass = self.with_key(|key| Pass::from_form(&token, form.client.network, &target, time, key));
+        let signed = self.with_key(|key| Pass::from_form(&token, form.client.network, &target, key));
+        // Another site's form must not choose a page for this one to open.
+        let target = if signed.is_some() { target } else { Target::new("/") };
+        let pass = signed.filter(|pass| pass.can_be_given_at(time));
 
         // A second tab's form must not replace the pass that the first has got.
         if self.pass_in(form.headers).is_some_and(|held| pass.is_none_or(|new| new.id != held)) {
@@ -165,6 +170,17 @@ impl ActiveChallenge {
         Ok(response)
     }
 
+    /// How many more passes a client's address can get.
+    pub async fn inspect(&self, client: Client) -> Result<(Key, Balance), StoreError> {
+        let key = Identity::of_client(client).key();
+        Ok((key, self.state.store.inspect(&self.per_address, key, self.state.clock.now()).await?))
+    }
+
+    /// Forgets the passes that an address has got, which stay valid. True if it had got any.
+    pub async fn reset(&self, client: Client) -> Result<bool, StoreError> {
+        self.state.store.reset(&self.per_address.table, Identity::of_client(client).key()).await
+    }
+
     /// Counts a pass against its address, unless its form has been counted before.
     async fn charge(&self, pass: PassId, client: Client) -> Result<(), NoPass> {
         let mode = Mode::Take { max_wait: Span::ZERO };
@@ -179,7 +195,12 @@ impl ActiveChallenge {
         let results = self.state.store.decide(&charges, terms, self.state.clock.now(), &|| Box::new(|_| {}));
         match results.await.as_deref() {
             Ok([_, form]) if form.status != CheckStatus::Pass => Ok(()),
-            Ok([address, _]) if address.status != CheckStatus::Pass => Err(NoPass::Exhausted(address.wait)),
+            Ok([address, _]) if address.status != CheckStatus::Pass => {
+                if address.first_refusal && self.state.refusal_lines.allows(self.state.clock.now()) {
+                    tracing::info!(client = %client.address, "refusing passes: the address has had its `per_address`");
+                }
+                Err(NoPass::Exhausted(address.wait))
+            }
             Ok(_) => {
                 self.state.passes_given.add(0, 1);
                 Ok(())

@@ -49,6 +49,10 @@ impl Regulars {
         self.set.len()
     }
 
+    pub fn is_full(&self) -> bool {
+        self.set.len() >= self.set.capacity()
+    }
+
     pub fn contains(&self, client: Key, now: Timestamp) -> bool {
         self.set.remaining(Member::Key(client), now).is_some()
     }

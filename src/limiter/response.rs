@@ -48,6 +48,8 @@ pub fn check_page_response(status: StatusCode, page: Bytes, wait: Option<Span>) 
     static X_ROBOTS_TAG: HeaderName = HeaderName::from_static("x-robots-tag");
     let mut response = response(status, const { HeaderValue::from_static(body::HTML) }, page, wait);
     response.headers_mut().insert(&X_ROBOTS_TAG, const { HeaderValue::from_static("noindex") });
+    // The app must not take the page that follows for one that a link of its own has led to.
+    response.headers_mut().insert(header::REFERRER_POLICY, const { HeaderValue::from_static("no-referrer") });
     response
 }
 

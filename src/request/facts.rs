@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use http::{HeaderMap, Method, Uri, header};
+use http::{HeaderMap, HeaderValue, Method, Uri, header};
 
 use super::{
     Client, Geo, Needs, PassId, PathTooComplex, Readings, RouteError, RouteId, Router,
@@ -63,9 +63,15 @@ impl<'a> Facts<'a> {
     }
 
     /// Whether a page may have made a browser send it, as an image or a link does.
+    ///
+    /// A page can have the `Referer` left out, and over plain HTTP there is no `Sec-Fetch-Site`. An image
+    /// or a stylesheet then still shows in `Accept`.
     pub fn is_caused_by_page(&self) -> bool {
+        let accept = self.headers.get(header::ACCEPT).map_or(&[][..], HeaderValue::as_bytes);
         self.headers.contains_key(header::REFERER)
             || self.headers.get("sec-fetch-site").is_some_and(|site| site != "none")
+            || accept.starts_with(b"image/")
+            || accept.starts_with(b"text/css")
     }
 
     /// Whether this is a browser's CORS preflight, which carries no credentials and can do nothing.

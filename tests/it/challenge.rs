@@ -98,9 +98,9 @@ fn a_bad_form_or_pass_gets_nothing_and_costs_no_state() {
     }
     assert_eq!(submit(&proxy, 2, &format!("{form}&x={}", "x".repeat(20_000))).status(), 413);
     assert_eq!(proxy.ask("GET /.penstock/pass").header("allow"), Some("POST"));
-    // A browser gets another try.
-    let again = connect(proxy.address).post(&format!("POST /.penstock/pass\n{AS_BROWSER}"), "to=//example.com/a");
-    assert!(form_in(&again.text()).unwrap().ends_with("&to=%2Fexample.com%2Fa"));
+    // A browser gets another try, though not for a page that an unsigned form names.
+    let again = connect(proxy.address).post(&format!("POST /.penstock/pass\n{AS_BROWSER}"), "to=/delete");
+    assert!(form_in(&again.text()).unwrap().ends_with("&to=%2F"));
     eventually("a form is sent within its first second", || {
         let (started, client) = (Instant::now(), fastrand::u8(10..));
         let status = submit(&proxy, client, &form_in(&page(&proxy, client, "GET /check").text()).unwrap()).status();
@@ -139,6 +139,12 @@ fn an_address_gets_so_many_passes_and_a_form_always_the_same_one() {
     assert_eq!(cookie_from(&submit(&proxy, 2, &first)).unwrap(), given[0]);
     assert_eq!(proxy.metric("passes_total"), 2.0);
     passes::<1>(&proxy, 3);
+
+    let address = r#"{"key": "127.0.0.2"}"#;
+    let inspection = proxy.api("inspect", address).json();
+    assert_eq!((&inspection["rules"][0]["unit"], &inspection["rules"][0]["remaining"]), (&"passes".into(), &0.into()));
+    assert_eq!(proxy.api("reset", address).json()["rules"][0], "(passes)");
+    assert_eq!(submit(&proxy, 2, &third).status(), 303);
 }
 
 #[test]

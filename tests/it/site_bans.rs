@@ -35,6 +35,7 @@ fn a_trap_bans_nobody_for_what_a_page_caused_and_no_proxy_or_exempt_address() {
         (2, "GET /.env\nReferer: http://test/post"),
         (3, "GET /.env\nSec-Fetch-Site: same-origin"),
         (4, "GET /.env\nSec-Fetch-Site: cross-site"),
+        (5, "GET /.env\nAccept: image/avif,image/webp,*/*;q=0.8"),
         (1, "GET /.env"),
         (1, "GET /.env\nX-Forwarded-For: unknown"),
     ] {

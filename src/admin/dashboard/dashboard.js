@@ -259,7 +259,7 @@ function showInspection({ rules, banned_for: bannedFor, banned_by: rule, exempt 
       balance.more_in ? span(balance.more_in) : '–',
       balance.banned_for ? span(balance.banned_for) : '–',
     ],
-    actions: { Reset: reset('The key', balance.fingerprint, balance.rule) },
+    actions: { Reset: reset('The key', balance.unit === 'passes' ? inspected : balance.fingerprint, balance.rule) },
   })));
 }
 

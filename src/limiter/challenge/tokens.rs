@@ -49,21 +49,19 @@ pub fn pass_cookies(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
 }
 
 impl Pass {
-    /// The pass that a form gives, if it is good from this address at this time.
-    pub fn from_form(
-        token: &str,
-        network: IpNet,
-        target: &Target<'_>,
-        time: Timestamp,
-        key: &SigningKey,
-    ) -> Option<Self> {
+    /// The pass that a form stands for, if it was made for this address and target.
+    pub fn from_form(token: &str, network: IpNet, target: &Target<'_>, key: &SigningKey) -> Option<Self> {
         let (made_at, signature) = decode::<8>(token.as_bytes())?;
         if !key.verifies(&[b"form", &octets(network), &made_at, target.as_str().as_bytes()], &signature) {
             return None;
         }
-        let made_at = Timestamp::from_micros(u64::from_be_bytes(made_at));
         let id = PassId(u64::from_be_bytes(*signature.first_chunk()?));
-        (FORM_DELAY..=FORM_LIFE).contains(&(time - made_at)).then_some(Self { id, made_at })
+        Some(Self { id, made_at: Timestamp::from_micros(u64::from_be_bytes(made_at)) })
+    }
+
+    /// Whether its form is neither early nor late.
+    pub fn can_be_given_at(self, time: Timestamp) -> bool {
+        (FORM_DELAY..=FORM_LIFE).contains(&(time - self.made_at))
     }
 
     pub fn from_cookie(value: &[u8], key: &SigningKey) -> Option<Self> {
@@ -130,17 +128,15 @@ mod tests {
         let key = SigningKey::new(b"key");
         let target = Target::new("/page");
         let token = form_token(network(1), &target, MADE, &key);
-        let after = |span| Pass::from_form(&token, network(1), &target, MADE + span, &key);
-        assert!(after(SECOND).is_some());
-        assert_eq!(after(FORM_LIFE), after(SECOND));
-        assert_eq!([after(Span::ZERO), after(SECOND - MICROSECOND), after(FORM_LIFE + MICROSECOND)], [None; 3]);
+        let pass = Pass::from_form(&token, network(1), &target, &key).unwrap();
+        let ages = [Span::ZERO, SECOND - MICROSECOND, SECOND, FORM_LIFE, FORM_LIFE + MICROSECOND];
+        assert_eq!(ages.map(|age| pass.can_be_given_at(MADE + age)), [false, false, true, true, false]);
 
-        let now = MADE + SECOND;
-        assert_eq!(Pass::from_form(&token, network(2), &target, now, &key), None);
-        assert_eq!(Pass::from_form(&token, network(1), &Target::new("/other"), now, &key), None);
-        assert_eq!(Pass::from_form(&token, network(1), &target, now, &SigningKey::new(b"other")), None);
+        assert_eq!(Pass::from_form(&token, network(2), &target, &key), None);
+        assert_eq!(Pass::from_form(&token, network(1), &Target::new("/other"), &key), None);
+        assert_eq!(Pass::from_form(&token, network(1), &target, &SigningKey::new(b"other")), None);
         for forged in forgeries(&token) {
-            assert_eq!(Pass::from_form(&forged, network(1), &target, now, &key), None, "{forged}");
+            assert_eq!(Pass::from_form(&forged, network(1), &target, &key), None, "{forged}");
         }
     }
 

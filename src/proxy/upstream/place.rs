@@ -22,8 +22,10 @@ const WAIT_BEFORE_CHECK: Span = SECOND;
 
 /// A request's client, as a queue sees it.
 pub struct QueueClient {
-    /// Its pass if it has one, and else its `fair_by` key.
+    /// What it is known by: its pass if it has one, and else its `fair_by` key.
     key: Key,
+    /// The other of the two, if it has a pass.
+    other_key: Option<Key>,
     pub class: Class,
     /// Whether it gets the check page, if it asks for a page and finds no place.
     pub can_be_challenged: bool,
@@ -43,12 +45,16 @@ impl ActiveUpstream {
     pub fn queue_client(&self, facts: &Facts<'_>, client: Client, now: Timestamp) -> Option<QueueClient> {
         let regulars = self.regulars.clone()?;
         let settings = self.settings();
-        let key = facts.pass.map_or_else(|| settings.fair_by.one_key(facts, client), Key::from);
-        // Monitors and crawlers are made exempt so that they get through, and cannot fetch a pass.
-        let is_regular = client.exempt || regulars.contains(key, now);
+        let own = settings.fair_by.one_key(facts, client);
+        let pass = facts.pass.map(Key::from);
+        // A regular that gets a pass stays a regular, and stays one client however many passes it gets.
+        let regular_as = pass.into_iter().chain([own]).find(|&key| regulars.contains(key, now));
+        let key = regular_as.or(pass).unwrap_or(own);
         Some(QueueClient {
             key,
-            class: Class::of(is_regular, facts.pass.is_some()),
+            other_key: pass.map(|pass| if key == pass { own } else { pass }),
+            // Monitors and crawlers are made exempt so that they get through, and cannot fetch a pass.
+            class: Class::of(regular_as.is_some() || client.exempt, pass.is_some()),
             can_be_challenged: settings.challenge && facts.pass.is_none() && !client.exempt,
             regulars,
             kind: (settings.concurrency == Some(Concurrency::Auto)).then(|| shape::kind(facts.uri)),
@@ -105,7 +111,14 @@ impl Place {
             self.place.count_time(kind);
         }
         if self.place.is_at_once && matches!(reply, Reply::Answered(..)) {
-            self.client.regulars.note_answer(self.client.key, now);
+            // While others wait, a place that was kept free is no sign of anything. It only keeps a regular one.
+            let QueueClient { key, other_key, class, regulars, .. } = &self.client;
+            if !self.place.has_overtaken || class.is_regular() {
+                regulars.note_answer(*key, now);
+            }
+            if let Some(other_key) = other_key.filter(|_| !self.place.has_overtaken) {
+                regulars.note_answer(other_key, now);
+            }
         }
     }
 }

@@ -45,6 +45,8 @@ pub struct UpstreamPlace {
     granted: oneshot::Receiver<()>,
     /// It did not have to wait.
     pub is_at_once: bool,
+    /// Other requests were waiting when it came.
+    pub has_overtaken: bool,
     tracked: Option<(u64, Tracked)>,
     /// Its kind, once the app has answered it.
     answered_kind: Option<u64>,
@@ -93,9 +95,18 @@ impl FairQueue {
     pub fn enter(self: &Arc<Self>, request: Request, now: Timestamp) -> UpstreamPlace {
         let (grant, granted) = oneshot::channel();
         let scheduler = &mut self.state.lock().scheduler;
+        let has_overtaken = scheduler.has_waiting();
         let id = scheduler.enter(request, grant, now);
         let is_at_once = scheduler.is_running(id);
-        UpstreamPlace { queue: self.clone(), id, granted, is_at_once, tracked: None, answered_kind: None }
+        UpstreamPlace {
+            queue: self.clone(),
+            id,
+            granted,
+            is_at_once,
+            has_overtaken,
+            tracked: None,
+            answered_kind: None,
+        }
     }
 
     pub fn status(&self) -> QueueStatus {

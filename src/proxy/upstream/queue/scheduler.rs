@@ -139,6 +139,11 @@ impl Scheduler {
         self.places
     }
 
+    /// Uploads are left out, since they can wait while the app has room.
+    pub fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty() && self.classes.iter().any(|state| state.queue.next(false).is_some())
+    }
+
     pub fn waiting(&self, class: Class) -> usize {
         self.classes[class.index()].queue.waiting
     }
@@ -266,7 +271,8 @@ impl Scheduler {
             return true;
         }
         let flooding = self.classes.iter().filter(|other| other.is_flooding(now));
-        let held_by_floods: usize = flooding.map(|other| other.queue.running).sum();
+        // Uploads that never end must not use up the share of all who are in their class.
+        let held_by_floods: usize = flooding.map(|other| other.queue.running - other.queue.uploads).sum();
         let others_seen =
             || self.classes.iter().filter(|other| other.class != state.class && other.was_seen_lately(now));
         let most = self.places.without_spare();

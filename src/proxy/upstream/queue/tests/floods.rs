@@ -174,12 +174,16 @@ fn strangers_have_every_place_once_nobody_else_has_come_for_thirty_seconds() {
 }
 
 #[test]
-fn a_newcomer_with_a_pass_does_as_well_and_becomes_a_regular() {
+fn a_newcomer_with_a_pass_does_as_well_and_becomes_a_regular_only_when_nobody_waits() {
     on_site("challenge = true", async |site| {
         site.flood(100, at).await;
         let slowdown = site.slowdown(with_pass, 50).await;
         assert!(slowdown <= 1.5, "{slowdown}");
-        assert_eq!(site.regulars(), VISITORS as usize);
+        assert_eq!(site.regulars(), 0);
+    });
+    on_site("challenge = true", async |site| {
+        site.befriend([with_pass(1)].into_iter()).await;
+        assert_eq!(site.regulars(), 2, "both its pass and its address are regulars");
     });
 }
 
@@ -207,6 +211,16 @@ fn regulars_pages_load_when_bots_have_passes_or_share_one_or_a_regular_floods() 
             assert!(slowdown <= 5.0, "{slowdown}");
         });
     }
+}
+
+#[test]
+fn a_regular_that_gets_a_pass_is_not_put_among_bots_that_have_passes() {
+    on_site("challenge = true", async |site| {
+        site.befriend((1..=VISITORS).map(at)).await;
+        site.flood(100, with_pass).await;
+        let slowdown = site.slowdown(with_pass, 50).await;
+        assert!(slowdown <= 1.5, "{slowdown}");
+    });
 }
 
 #[test]

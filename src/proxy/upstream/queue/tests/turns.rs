@@ -152,6 +152,17 @@ fn strangers_leave_a_place_free_beside_those_in_use_unless_they_would_starve() {
 }
 
 #[test]
+fn uploads_that_never_end_do_not_shut_strangers_out() {
+    let mut queue = Queue::new(4, 100);
+    for (class, client, is_uploading) in
+        [(Regular, 1, true), (Regular, 1, true), (Stranger, 2, true), (Stranger, 3, false)]
+    {
+        queue.enter(class, client, is_uploading);
+    }
+    assert_eq!(queue.states(), "RRRR");
+}
+
+#[test]
 fn no_place_is_kept_free_among_fewer_than_four() {
     for (places, expected) in [(3, "-RRRw"), (4, "-RRRw"), (5, "-RRRR")] {
         let mut queue = Queue::new(places, 100);
