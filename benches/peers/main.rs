@@ -21,7 +21,7 @@ use lab::Lab;
 
 type Row = fn(&Lab);
 
-const ROWS: [(&str, Row); 34] = [
+const ROWS: [(&str, Row); 33] = [
     ("forwarded", requests::forwarded),
     ("refused", requests::refused),
     ("instructions", instructions::per_request),
@@ -52,7 +52,6 @@ const ROWS: [(&str, Row); 34] = [
     ("fair", others::fair_queue),
     ("overload", overload::scripted),
     ("wordpress", overload::wordpress),
-    ("wordpress-apart", overload::wordpress_apart),
     ("new-addresses", overload::new_addresses),
     ("check-page", overload::check_page),
     ("replay", others::replay),

@@ -1,6 +1,7 @@
 //! Visitors' pages during floods of searches, and what the check page and a pass cost.
 
 use std::{
+    fs,
     net::{Ipv4Addr, SocketAddr},
     sync::atomic::{AtomicBool, Ordering::SeqCst},
     thread,
@@ -207,14 +208,6 @@ pub fn wordpress(_: &Lab) {
     Crowd::gather(site.address).during("without Penstock", Bots::NewAddresses);
 }
 
-/// The same with searches kept to one core, as they would be if the database had a machine of its own.
-pub fn wordpress_apart(_: &Lab) {
-    let site = WordPress::start();
-    run(&mut command(&format!("taskset -a -p -c 1 {}", site.database.id())));
-    floor(site.address);
-    floods(site.address);
-}
-
 /// What pages take with no proxy and no queue while three workers search, as they do for strangers.
 fn floor(app: SocketAddr) {
     let mut crowd = Crowd::gather(app);
@@ -232,25 +225,27 @@ fn floor(app: SocketAddr) {
     });
 }
 
-/// As many new addresses as one core can send, on enough connections to keep the queue full.
+/// About 10,000 new addresses a second, on enough connections to keep the queue full.
 pub fn new_addresses(lab: &Lab) {
     let site = ScriptedSite::start();
-    for (index, settings) in (0..).zip(["concurrency = 4", "concurrency = 4, challenge = true"]) {
-        let subject =
-            lab.penstock_with("Penstock", BINARY, &format!("{TRUST_LOOPBACK}; {}", upstream(site.address, settings)));
+    for settings in ["concurrency = 4", "concurrency = 4, challenge = true"] {
+        let config = format!("{TRUST_LOOPBACK}; {}", upstream(site.address, settings));
+        let subject = lab.penstock_with("Penstock", BINARY, &config);
         let mut crowd = Crowd::gather(local(subject.port));
-        for round in 0..3 {
-            let addresses = lab.addresses(1 << 24, (3 * index + round) << 21);
-            let line = format!("wrk -t1 -c1200 -d20s --timeout 20s {addresses} http://{}/?s=word", local(subject.port));
-            let report = thread::scope(|scope| {
-                let flood = scope.spawn(|| load(&line));
-                pause(1000);
+        // The queue holds a thousand of the connections, and each of the others pauses between its requests.
+        let addresses = fs::read_to_string(lab.addresses(1 << 24, 0).trim_start_matches("-s ")).unwrap();
+        let script = lab.file(&format!("{addresses}\nfunction delay() return 17 end"), "lua");
+        let line = format!("wrk -t1 -c1200 -d90s --timeout 20s -s {script} http://{}/?s=word", local(subject.port));
+        let report = thread::scope(|scope| {
+            let flood = scope.spawn(|| load(&line));
+            for _ in 0..5 {
                 crowd.report(settings, None);
-                flood.join().unwrap()
-            });
-            let rate = report.split_once("Requests/sec:").unwrap().1.split_whitespace().next().unwrap().to_owned();
-            println!("    {rate} new addresses a second; {:.1} MB", subject.process.memory("VmRSS") as f64 / 1e6);
-        }
+                println!("    {:.1} MB", subject.process.memory("VmRSS") as f64 / 1e6);
+            }
+            flood.join().unwrap()
+        });
+        let rate = report.split_once("Requests/sec:").unwrap().1.split_whitespace().next().unwrap().to_owned();
+        println!("    {rate} new addresses a second");
     }
 }
 

@@ -147,12 +147,12 @@ fn overload(route: &RouteStatus, has_challenge: bool) -> Option<String> {
     let (mut text, advice) = match &route.queue {
         Some(queue) => (
             format!(
-                "Route {name} has been overloaded for {}: {} requests wait, and in the last {} s {} were shed and {} challenged.",
+                "Route {name} has been overloaded for {}: {} requests wait. {} were shed and {} challenged in the last {} s.",
                 go_duration(route.overloaded_for?.max(1) * SECOND),
                 queue.waiting,
-                seconds(RECENT),
                 recent.shed,
-                recent.challenged
+                recent.challenged,
+                seconds(RECENT)
             ),
             if has_challenge { "" } else { " To let new visitors in, add `challenge = true` to its upstream." },
         ),

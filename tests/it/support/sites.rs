@@ -66,9 +66,7 @@ async fn answer(request: Request<Incoming>, workers: Arc<Semaphore>) -> String {
 pub struct WordPress {
     pub address: SocketAddr,
     php: Process,
-    #[allow(dead_code, reason = "a benchmark pins it to a core")]
-    pub database: Process,
-    _nginx: Process,
+    _others: [Process; 2],
     _folder: TempDir,
 }
 
@@ -107,7 +105,7 @@ impl WordPress {
             ),
         );
         wait_for_port(address.port());
-        Self { address, php, database, _nginx: nginx, _folder: folder }
+        Self { address, php, _others: [nginx, database], _folder: folder }
     }
 }
 

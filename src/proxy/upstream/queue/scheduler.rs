@@ -6,7 +6,7 @@
 //! class could take every place before it was charged for one.
 //!
 //! Even a fair share means waiting for some slow request to end. So a class that is *flooding* leaves
-//! a place free for those that are not. Strangers always count as flooding, and any other class does
+//! one place to those that are not. Strangers always count as flooding, and any other class does
 //! once it has had requests waiting for a second without a break.
 
 use foldhash::HashMap;
@@ -26,10 +26,6 @@ const PLACES_FOR_A_SPARE: usize = 4;
 
 /// A place is kept free for a class for so long after its last request.
 const SPARE_KEPT: Span = Span::from_secs(30);
-
-/// Floods may take even the last place while they have under one in so many, or they could starve.
-/// It is the strangers' share by weight beside regulars.
-const LEAST_SHARE: usize = 5;
 
 const FLOODING_AFTER: Span = SECOND;
 
@@ -270,21 +266,20 @@ impl Scheduler {
         if !state.is_flooding(now) {
             return true;
         }
-        let flooding = self.classes.iter().filter(|other| other.is_flooding(now));
-        // Uploads that never end must not use up the share of all who are in their class.
-        let held_by_floods: usize = flooding.map(|other| other.queue.running - other.queue.uploads).sum();
+        let flooding = || self.classes.iter().filter(|other| other.is_flooding(now));
+        let held_by_floods: usize = flooding().map(|other| other.queue.running).sum();
         let others_seen =
             || self.classes.iter().filter(|other| other.class != state.class && other.was_seen_lately(now));
         let most = self.places.without_spare();
-        let is_the_spare = self.running.len() >= most;
-        let has_least_share = held_by_floods * LEAST_SHARE >= self.places.total;
-        if is_the_spare && has_least_share && others_seen().any(|other| !other.is_flooding(now)) {
+        if held_by_floods >= most && others_seen().any(|other| !other.is_flooding(now)) {
             return false;
         }
         if state.class == Class::Stranger && state.queue.running >= most && others_seen().next().is_some() {
             return false;
         }
-        held_by_floods < self.places.for_floods
+        // Uploads that never end would leave a probe nothing to measure.
+        let uploads: usize = flooding().map(|other| other.queue.uploads).sum();
+        held_by_floods - uploads < self.places.for_floods
     }
 
     /// An upload can hold its place for as long as its client likes. So all together leave the spare

@@ -141,8 +141,8 @@ fn one_regulars_unfinished_uploads_hold_half_and_all_leave_one_place() {
 }
 
 #[test]
-fn strangers_leave_a_place_free_beside_those_in_use_unless_they_would_starve() {
-    for (regulars, expected) in [(1, "RRRw"), (2, "RRRww"), (3, "RRRRww")] {
+fn strangers_have_the_places_that_regulars_do_not_use() {
+    for (regulars, expected) in [(1, "RRRR"), (2, "RRRRw"), (3, "RRRRww")] {
         let mut queue = Queue::new(4, 100);
         for (client, class) in (0..).zip([vec![Regular; regulars], vec![Stranger; 3]].concat()) {
             queue.enter(class, client, false);
