@@ -112,8 +112,8 @@ fn the_demo_draws_its_picture_serves_its_curl_line_and_keeps_nothing() {
     let folder = TempDir::new().unwrap();
     let picture = run(penstock(folder.path()).args(["demo", "--once"]));
     assert_eq!(picture.lines().filter(|line| line.contains(" passed, ")).count(), 4, "{picture}");
-    let regular = picture.lines().find(|line| line.starts_with("a regular visitor")).unwrap();
-    assert!(regular.contains("page in "), "{picture}");
+    let visitors = picture.lines().filter(|line| line.contains(" visitor ") && line.contains(" page "));
+    assert_eq!(visitors.count(), 2, "{picture}");
     let mut demo = Process::spawn(penstock(folder.path()).arg("demo"));
     demo.wait_for("Ctrl-C");
     let address = demo.output().split_once("curl -i http://").unwrap().1.split('/').next().unwrap().parse().unwrap();
