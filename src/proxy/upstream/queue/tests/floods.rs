@@ -247,6 +247,17 @@ fn ten_thousand_new_addresses_a_second_take_no_more_memory_and_none_of_a_regular
 }
 
 #[test]
+fn a_client_that_had_to_wait_is_no_regular_even_if_it_waited_alone() {
+    on_site("", async |site| {
+        for round in 0..5 {
+            let others = (0..4).map(|number| at(FIRST_BOT + 4 * round + number));
+            join_all(others.chain([at(1)]).map(|who| site.fetch(who, PAGE))).await;
+        }
+        assert_eq!(site.regulars(), 0);
+    });
+}
+
+#[test]
 fn a_light_stranger_is_hardly_slowed_by_a_few_heavy_ones() {
     on_site("", async |site| {
         site.flood(100, |number| at(FIRST_BOT + number % 20)).await;

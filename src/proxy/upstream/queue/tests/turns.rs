@@ -24,6 +24,8 @@ struct Queue {
     now: Timestamp,
     /// By their numbers.
     requests: Vec<(Class, oneshot::Receiver<()>)>,
+    /// The numbers of those that [`Self::shares`] has made, and that are still there.
+    present: Vec<u64>,
 }
 
 impl Queue {
@@ -31,7 +33,7 @@ impl Queue {
         let mut scheduler = Scheduler::new(START);
         scheduler.set_max_waiting(max_waiting);
         scheduler.set_places(Places::all(places), START);
-        Self { scheduler, now: START, requests: Vec::new() }
+        Self { scheduler, now: START, requests: Vec::new(), present: Vec::new() }
     }
 
     fn enter(&mut self, class: Class, client: u64, is_uploading: bool) {
@@ -58,21 +60,18 @@ impl Queue {
     /// milliseconds. Gives the percentage of the time that each had.
     fn shares<const N: usize>(&mut self, classes: [(Class, u64); N], turns: usize) -> [u64; N] {
         let mut times = [0; N];
-        let mut present = Vec::new();
         for _ in 0..turns {
             for (class, _) in classes {
                 while self.scheduler.waiting(class) < 2 {
-                    present.push(self.requests.len() as u64);
+                    self.present.push(self.requests.len() as u64);
                     self.enter(class, self.requests.len() as u64, false);
                 }
             }
-            let id = present.remove(present.iter().position(|&id| self.scheduler.is_running(request(id))).unwrap());
+            let running = self.present.iter().position(|&id| self.scheduler.is_running(request(id))).unwrap();
+            let id = self.present.remove(running);
             let index = classes.iter().position(|(class, _)| *class == self.requests[id as usize].0).unwrap();
             times[index] += classes[index].1;
             self.now += classes[index].1 * MILLISECOND;
-            self.scheduler.leave(request(id), self.now);
-        }
-        for id in present {
             self.scheduler.leave(request(id), self.now);
         }
         let total: u64 = times.iter().sum();
