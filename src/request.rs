@@ -17,7 +17,7 @@ mod routing;
 pub use address::{
     AddressSet, canonical, counted_as, format_network, is_private, network, parse_address, parse_ranges,
 };
-pub use client::{Client, ClientPolicy, X_FORWARDED_FOR, X_FORWARDED_PROTO};
+pub use client::{Client, ClientPolicy, X_FORWARDED_FOR, X_FORWARDED_PROTO, forwarded_proto_is};
 pub use facts::Facts;
 pub use geo::{Asn, Country, Database, Databases, Geo};
 pub use identity::{Identity, Key, PassId, digest};

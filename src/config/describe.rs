@@ -38,8 +38,7 @@ impl fmt::Display for Rule {
             write!(f, " The address is banned from the whole site for {}{unless}.", in_words(span))?;
         }
         if self.challenge {
-            let bans = self.budget().is_some_and(|budget| budget.ban_for.is_some());
-            f.write_str(if bans {
+            f.write_str(if self.bans_keys() {
                 " It shows no check page, since a pass lifts no ban, but "
             } else {
                 " Browsers that it refuses get the check page, and "

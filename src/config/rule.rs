@@ -56,6 +56,11 @@ impl Rule {
         }
     }
 
+    /// Whether a key that runs out is banned on this rule.
+    pub fn bans_keys(&self) -> bool {
+        self.budget().is_some_and(|budget| budget.ban_for.is_some())
+    }
+
     pub fn tier_name(&self, tier: Option<usize>) -> Option<&str> {
         Some(&self.budget()?.tiers[tier?].name)
     }

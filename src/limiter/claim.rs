@@ -35,13 +35,13 @@ pub struct Claim<'a> {
     pub(super) delay: Span,
     /// What the key is made of, unless only its fingerprint is known.
     identity: Option<Identity<'a>>,
-    counted: Counted,
+    counting: Counting,
     permit: Option<Permit>,
 }
 
 /// Whom a claim counts the request against.
 #[derive(Clone, Copy, PartialEq)]
-enum Counted {
+enum Counting {
     ByKey,
     /// The rule has `challenge` and the client a pass, so its key is one that others do not have.
     Apart,
@@ -108,11 +108,11 @@ impl<'a> Claim<'a> {
                 claims.push(claim);
                 continue;
             };
-            if config.budget().is_some_and(|budget| budget.ban_for.is_some()) {
-                claims.push(Self { cost: 0, counted: Counted::OnlyForBan, ..claim });
+            if config.bans_keys() {
+                claims.push(Self { cost: 0, counting: Counting::OnlyForBan, ..claim });
             }
             let key = config.key.key_with_pass(&identity, pass, client);
-            claims.push(Self { counted: Counted::Apart, ..Self::with_key(rule, key, tier, facts) });
+            claims.push(Self { counting: Counting::Apart, ..Self::with_key(rule, key, tier, facts) });
         }
         Ok(())
     }
@@ -129,7 +129,7 @@ impl<'a> Claim<'a> {
             result: CheckResult::PASS,
             delay: Span::ZERO,
             identity: None,
-            counted: Counted::ByKey,
+            counting: Counting::ByKey,
             permit: None,
         }
     }
@@ -141,14 +141,14 @@ impl<'a> Claim<'a> {
 
     /// False if it only looks for a ban.
     pub fn is_counted(&self) -> bool {
-        self.counted != Counted::OnlyForBan
+        self.counting != Counting::OnlyForBan
     }
 
     /// Whether the client would be counted afresh if it had a pass. A ban, even one that starts now, would remain.
     pub(super) fn is_helped_by_pass(&self) -> bool {
         let config = &self.rule.config;
-        let bans = config.budget().is_some_and(|budget| budget.ban_for.is_some()) && self.result.status.is_refusal();
-        config.challenge && self.counted == Counted::ByKey && !bans
+        let bans = config.bans_keys() && self.result.status.is_refusal();
+        config.challenge && self.counting == Counting::ByKey && !bans
     }
 
     /// False if the rule is in a dry run.
@@ -183,7 +183,7 @@ impl<'a> Claim<'a> {
 
     /// Whether many clients have its key.
     pub(super) fn is_shared(&self) -> bool {
-        self.counted != Counted::Apart && !self.rule.config.key.tells_clients_apart()
+        self.counting != Counting::Apart && !self.rule.config.key.tells_clients_apart()
     }
 
     /// Whether a held request takes this place or reservation only after its hold, so that it blocks nobody meanwhile.

@@ -65,9 +65,7 @@ impl Limiter {
         let store = &self.state.store;
         let file = StateFile::open(path, store, self.now())?;
         let now = self.now();
-        for rule in
-            self.rules().iter().filter(|rule| rule.config.budget().is_some_and(|budget| budget.ban_for.is_some()))
-        {
+        for rule in self.rules().iter().filter(|rule| rule.config.bans_keys()) {
             rule.stats.list_bans(store.banned_keys(&rule.table, TRACKED, now), now);
         }
         Ok(file)

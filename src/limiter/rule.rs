@@ -134,7 +134,7 @@ fn state_id(rule: &Rule) -> String {
     };
     let mut id = format!("{kind} {}", rule.key.id());
     // Bans that a dry run handed out must not come into force with the rule.
-    if rule.dry_run && rule.budget().is_some_and(|budget| budget.ban_for.is_some()) {
+    if rule.dry_run && rule.bans_keys() {
         id.push_str(" dry-run");
     }
     id

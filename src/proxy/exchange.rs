@@ -141,7 +141,7 @@ impl Exchange {
         upstream.stats.count_turned_away(class, check_page.is_some());
         self.entry.on_turned_away(check_page.is_some());
         // An overload is logged when it starts and ends, and not as an error of each request.
-        let plain = || limiter.error_response(StatusCode::SERVICE_UNAVAILABLE, Some("the app is busy"), &head.headers);
+        let plain = || ErrorFormat::of(head).render(&ProxyError::Overloaded, limiter);
         Err(NotForwarded::Response(check_page.unwrap_or_else(plain).into()))
     }
 

@@ -6,7 +6,7 @@ use http::{Method, Response, StatusCode, request::Parts};
 use super::{error::ProxyError, request_body::RequestBody};
 use crate::{
     limiter::{ActiveChallenge, Limiter, MAX_FORM, NoPass, Submission},
-    request::{Client, X_FORWARDED_PROTO},
+    request::{Client, forwarded_proto_is},
 };
 
 /// `has_tls` is whether the connection that the form came on has.
@@ -27,9 +27,8 @@ pub async fn answer(
     }
     body.limit_to(Some(MAX_FORM))?;
     body.read_ahead().await?;
-    let says_https = headers.get(&X_FORWARDED_PROTO).is_some_and(|said| said.as_bytes().eq_ignore_ascii_case(b"https"));
-    let form =
-        Submission { body: body.ahead(), headers, client, is_secure: has_tls || (client.is_relayed && says_https) };
+    let is_secure = has_tls || (client.is_relayed && forwarded_proto_is(headers, "https"));
+    let form = Submission { body: body.ahead(), headers, client, is_secure };
     match challenge.redeem(&form).await {
         Ok(response) => Ok(response),
         Err(NoPass::Invalid(Some(new_form))) => Ok(*new_form),

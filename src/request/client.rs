@@ -17,6 +17,11 @@ pub static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-
 /// It always has a port and never brackets, so that `2001:db8::1:443` would read as an address.
 const CLOUDFRONT_HEADER: &str = "cloudfront-viewer-address";
 
+/// Whether `X-Forwarded-Proto` names this scheme. It is for the caller to know if the sender is trusted.
+pub fn forwarded_proto_is(headers: &HeaderMap, scheme: &str) -> bool {
+    headers.get(&X_FORWARDED_PROTO).is_some_and(|said| said.as_bytes().eq_ignore_ascii_case(scheme.as_bytes()))
+}
+
 /// How to find a request's client.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClientPolicy {

@@ -83,7 +83,7 @@ impl MemoryPlan {
         let site_bans = if rule.site_ban.is_some() { max_clients(max_keys) * ExpiringSet::BYTES_PER_MEMBER } else { 0 };
         let Some(budget) = rule.budget() else { return site_bans };
         let keys = if rule.key.is_global() && !rule.challenge { 1 } else { max_keys };
-        let bans = budget.ban_for.is_some();
+        let bans = rule.bans_keys();
         let on_redis = config.policy.store.location.is_redis();
         let allowances = budget.tiers.iter().filter_map(|tier| tier.allowance).chain([budget.allowance]);
         let table = allowances.map(|allowance| Table::bytes_for(keys, &allowance.meter, bans, on_redis)).max();

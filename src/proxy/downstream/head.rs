@@ -8,7 +8,7 @@ use super::handshake::Peer;
 use crate::{
     config::Config,
     proxy::{error::ProxyError, request_body::RequestBody, transport::MAX_FIELDS},
-    request::X_FORWARDED_PROTO,
+    request::forwarded_proto_is,
 };
 
 const BAD_HOST: ProxyError = ProxyError::Malformed("the request needs exactly one valid Host");
@@ -127,8 +127,7 @@ pub fn https_redirect(head: &Parts, peer: Peer, config: &Config) -> Option<Respo
 /// A trusted balancer may have ended TLS itself, and then a redirect would loop. Behind the PROXY
 /// protocol it has to say so, because a balancer that passes bytes on says nothing.
 fn tls_may_have_ended_earlier(headers: &HeaderMap, peer: Peer, config: &Config) -> bool {
-    let says =
-        |proto: &[u8]| headers.get(&X_FORWARDED_PROTO).is_some_and(|said| said.as_bytes().eq_ignore_ascii_case(proto));
     let is_trusted = config.policy.client.trusted_proxies.contains(peer.address);
-    (is_trusted && !says(b"http")) || (config.proxy_protocol && says(b"https"))
+    (is_trusted && !forwarded_proto_is(headers, "http"))
+        || (config.proxy_protocol && forwarded_proto_is(headers, "https"))
 }

@@ -8,7 +8,7 @@ use super::{
     stats::UpstreamStats,
 };
 use crate::{
-    algorithm::{Span, Timestamp},
+    algorithm::Timestamp,
     config::{Route, Timeouts, Upstream},
     limiter::{Limiter, Regulars},
     proxy::transport::Io,
@@ -59,8 +59,7 @@ impl ActiveUpstream {
     pub fn on_tick(&self) {
         let now = self.clock.now();
         self.queue.on_tick(now);
-        let longest_wait = self.queue_status().map_or(Span::ZERO, |queue| queue.longest_wait);
-        self.stats.on_tick(self.route.name(), longest_wait, now);
+        self.stats.on_tick(self.route.name(), self.queue.longest_wait(now), now);
     }
 
     pub(super) fn member_count(&self) -> usize {

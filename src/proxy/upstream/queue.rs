@@ -64,7 +64,6 @@ pub struct QueueStatus {
     /// In the order of [`Class::ALL`], as is `waiting`.
     pub running: [usize; 4],
     pub waiting: [usize; 4],
-    pub longest_wait: Span,
 }
 
 impl FairQueue {
@@ -115,8 +114,12 @@ impl FairQueue {
             places: scheduler.places().total,
             running: Class::ALL.map(|class| scheduler.running(class)),
             waiting: Class::ALL.map(|class| scheduler.waiting(class)),
-            longest_wait: scheduler.longest_wait(self.clock.now()),
         }
+    }
+
+    /// How long the longest-waiting request has waited. It takes a pass over the queue.
+    pub fn longest_wait(&self, now: Timestamp) -> Span {
+        self.state.lock().scheduler.longest_wait(now)
     }
 
     /// Does what time alone has made due: `auto` moves on, and a place that was kept free is given out.

@@ -55,7 +55,7 @@ async fn exchange(
     changes: &[(String, Span)],
 ) -> Result<bool, Failure> {
     let prefix = &session.config.prefix;
-    let server = session.servers.load().of_slot(layout::slot_of_bans(prefix)).cloned().ok_or(Failure::NotRun)?;
+    let server = session.server_of_tag(&layout::bans_name(prefix))?;
     let mut command = redis::cmd("EVAL");
     command.arg(layout::BANS_SCRIPT).arg(2).arg(layout::bans_name(prefix)).arg(layout::ban_changes_name(prefix));
     command.arg(since.map_or(0, Timestamp::as_micros));

@@ -132,6 +132,11 @@ impl Session {
         server.filter(|server| server.is_up()).cloned().ok_or(Failure::NotRun)
     }
 
+    /// The server that has the Redis keys with this hash tag, or this name if it has none.
+    pub fn server_of_tag(&self, tag: &str) -> Result<Arc<Server>, Failure> {
+        self.servers.load().of_slot(layout::slot_of(tag)).cloned().ok_or(Failure::NotRun)
+    }
+
     /// Sends a command that no client's request waits for.
     pub async fn in_background<T: FromRedisValue>(&self, server: &Server, command: &Cmd) -> Result<T, Failure> {
         self.send(server, background_timeout(&self.config), async |connection| connection.query(command).await).await

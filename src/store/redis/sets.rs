@@ -9,7 +9,6 @@ use tokio::{sync::Mutex, time::sleep};
 
 use super::{
     layout,
-    server::Server,
     session::{Failure, Session},
 };
 use crate::{
@@ -56,7 +55,7 @@ impl SetSync {
     async fn sync_secret(&self) -> Result<(), Failure> {
         let Some(own) = self.secret.key().clone() else { return Ok(()) };
         let name = layout::secret_name(&self.session.config.prefix);
-        let server = self.server_of(&name)?;
+        let server = self.session.server_of_tag(&name)?;
         let mut command = redis::cmd("EVAL");
         command.arg(layout::SECRET_SCRIPT).arg(1).arg(name).arg(&own.bytes);
         let shared: Vec<u8> = self.session.in_background(&server, &command).await?;
@@ -69,7 +68,7 @@ impl SetSync {
     /// True if there may be more to send or to fetch.
     async fn sync_page(&self, set: &ExpiringSet) -> Result<bool, Failure> {
         let session = &self.session;
-        let server = self.server_of(&set.name)?;
+        let server = session.server_of_tag(&set.name)?;
         let sent = set.take_changes(PAGE, session.clock.now());
         let mut command = redis::cmd("EVAL");
         command.arg(layout::SETS_SCRIPT).arg(2).arg(&layout::set_names(&session.config.prefix, &set.name));
@@ -92,9 +91,5 @@ impl SetSync {
             }
         }
         Ok(sent.len() == PAGE || fetched.len() == PAGE)
-    }
-
-    fn server_of(&self, tag: &str) -> Result<Arc<Server>, Failure> {
-        self.session.servers.load().of_slot(layout::slot_of(tag)).cloned().ok_or(Failure::NotRun)
     }
 }
