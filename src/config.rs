@@ -78,6 +78,8 @@ pub struct Policy {
     pub router: Router,
     pub rules: Vec<Rule>,
     pub queues: Vec<Queue>,
+    /// Whether any upstream has `obey_retry_after`.
+    pub has_pauses: bool,
     /// `None` if the file has no `[challenge]`, and no rule or queue uses one.
     pub challenge: Option<Challenge>,
     /// The answer where no rule has its own.
@@ -170,6 +172,7 @@ fn read_policy(
         router: Router::default(),
         rules,
         queues,
+        has_pauses: false,
         challenge,
         refusal,
         store: file.read("store", store::read).unwrap_or_default(),

@@ -18,10 +18,13 @@ pub use address::{
     AddressSet, canonical, counted_as, format_network, is_private, network, parse_address, parse_ranges,
 };
 pub use client::{Client, ClientPolicy, X_FORWARDED_FOR, X_FORWARDED_PROTO, forwarded_proto_is};
-pub use facts::Facts;
+pub use facts::{Facts, Pausing};
 pub use geo::{Asn, Country, Database, Databases, Geo};
 pub use identity::{Identity, Key, PassId, digest};
-pub use input::{METHOD_OVERRIDES, SCRIPT_NAME, is_usual_header, method_overrides, parameter, same_header};
+pub use input::{
+    METHOD_OVERRIDES, SCRIPT_NAME, is_hop_by_hop, is_usual_header, method_overrides, parameter, remove_header,
+    same_header,
+};
 pub use key::{Input, KEY_KINDS, KeyError, KeyPart, KeySpec, OnMissingKey};
 pub use matcher::{Matcher, Quantifier};
 pub use needs::Needs;

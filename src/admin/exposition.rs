@@ -139,7 +139,7 @@ fn load(page: &mut Page, generation: &Generation) {
     let routes: Vec<_> = generation.upstreams.iter().map(|upstream| (&**upstream, upstream.queue_status())).collect();
     type Read<T> = fn(&ActiveUpstream, Option<&QueueStatus>, Timestamp) -> Option<T>;
 
-    let by_route: [(&str, &str, &str, Read<u64>); 6] = [
+    let by_route: [(&str, &str, &str, Read<u64>); 7] = [
         ("upstream_in_flight", "gauge", "Requests that the app has not yet answered.", |upstream, _, _| {
             Some(upstream.stats.in_flight())
         }),
@@ -152,6 +152,9 @@ fn load(page: &mut Page, generation: &Generation) {
             "1 from a long wait or a shed request until ten seconds after the last.",
             |upstream, _, now| Some(upstream.stats.overloaded_for(now).is_some().into()),
         ),
+        ("paused", "gauge", "1 while an upstream with obey_retry_after is sent nothing.", |upstream, _, now| {
+            Some(upstream.pause.as_ref()?.remaining(now).is_some().into())
+        }),
         ("queue_depth", "gauge", "Requests in an upstream's fair queue.", |_, queue, _| {
             Some(queue.map_or(0, |queue| queue.waiting.iter().sum::<usize>() as u64))
         }),

@@ -26,6 +26,9 @@ pub struct RouteStatus {
     pub name: String,
     /// `None` unless it is overloaded.
     pub overloaded_for: Option<u64>,
+    /// `None` unless it is paused, by `obey_retry_after`.
+    #[serde(default)]
+    pub paused_for: Option<u64>,
     /// Requests that the app has not yet answered.
     pub in_flight: u64,
     /// The app's 5xx and failures to answer, since the start.

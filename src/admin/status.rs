@@ -37,6 +37,7 @@ pub fn status(shared: &Shared, generation: &Generation) -> Status {
     let mut routes = Vec::new();
     for upstream in &generation.upstreams {
         let route = route_status(upstream, now);
+        problems.extend(pause(&route));
         problems.extend(overload(&route, upstream.settings().challenge));
         problems.extend(failure(&route));
         if upstream.regulars.as_ref().is_some_and(|regulars| regulars.is_full()) {
@@ -105,6 +106,7 @@ fn route_status(upstream: &ActiveUpstream, now: Timestamp) -> RouteStatus {
     RouteStatus {
         name: upstream.route.name().into(),
         overloaded_for: stats.overloaded_for(now).map(seconds),
+        paused_for: upstream.paused_for(now).map(seconds),
         in_flight: stats.in_flight(),
         errors: stats.totals().errors,
         recent: Recent {
@@ -139,6 +141,11 @@ fn queue(upstream: &ActiveUpstream) -> Option<Queue> {
         regulars: upstream.regulars.as_ref().map_or(0, |regulars| regulars.count()),
         classes: Class::ALL.map(class).into(),
     })
+}
+
+fn pause(route: &RouteStatus) -> Option<String> {
+    let remaining = go_duration(route.paused_for? * SECOND);
+    Some(format!("Route {} is paused for {remaining} more, as its upstream asked with Retry-After.", route.name))
 }
 
 /// What to say if the route gets more than its app can do.

@@ -98,6 +98,11 @@ impl Bucket {
         if level == 0 { 0 } else { self.clock(now).saturating_add(level) }
     }
 
+    /// The state in which no token is left at `now`.
+    pub fn empty(&self, full_at: u64, now: Timestamp) -> u64 {
+        full_at.max(self.mark_for(self.size * self.unit, now))
+    }
+
     pub(super) fn wait(&self, full_at: u64, now: Timestamp, cost: u64) -> Span {
         let needed = self.level(full_at, now).saturating_add(cost.saturating_mul(self.unit));
         match needed.saturating_sub(self.size * self.unit) {

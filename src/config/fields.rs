@@ -78,6 +78,7 @@ pub(super) const UPSTREAM: &[Field] = &[
     field("url", TEXTS, "http://, https://, unix:/path or host:port. A path is prefixed. A list is balanced."),
     field("host_header", Text, "The Host that the app sees: \"client\" (default), \"upstream\" or a name."),
     field("forwarded_headers", Boolean, "Whether to add X-Forwarded-* and X-Real-IP. Default true."),
+    field("headers", Named(&Text), "Headers to set on each request, such as credentials. An empty value removes one."),
     field("ca", Text, "A PEM file of extra roots for https://."),
     field("max_body", Either(&Text, &Integer), "The largest request body, such as \"100MB\". Default: none."),
     field("response_timeout", Text, "From the end of the request to the response head. Default \"60s\"."),
@@ -87,9 +88,10 @@ pub(super) const UPSTREAM: &[Field] = &[
         "Requests that the app gets at once, or \"auto\"; the rest queue fairly. Default: none.",
     ),
     field("queue", Integer, "The size of that queue. Default 1000."),
-    field("max_wait", Text, "The longest time in that queue. Default \"10s\"."),
+    field("max_wait", Text, "The longest time in that queue, and the longest wait for a pause. Default \"10s\"."),
     field("fair_by", TEXTS, "Any key: who counts as one client in that queue. Default \"ip\"."),
     field("challenge", Boolean, "Give browsers that wait or are shed the check page. Default false."),
+    field("obey_retry_after", Boolean, "Send nothing for as long as a 429 or 503 from it asks. Default false."),
 ];
 
 pub(super) const ROUTE: &[Field] = &[

@@ -61,8 +61,21 @@ impl ConfigError {
 /// It goes by words and not by keys, because a file that is misspelt or does not parse must not
 /// show them either.
 fn mask_secrets(text: &str) -> String {
-    const SIGNS: [&str; 13] = [
-        "redis", "store", "admin", "tier", "token", "pass", "secret", "keys", "@", "header=", "header.", "query=",
+    const SIGNS: [&str; 15] = [
+        "redis",
+        "store",
+        "admin",
+        "tier",
+        "token",
+        "pass",
+        "secret",
+        "keys",
+        "@",
+        "header=",
+        "header.",
+        "headers",
+        "authorization",
+        "query=",
         "query.",
     ];
     let signals = |text: &str| {

@@ -53,8 +53,13 @@ impl Origin {
             let queues = routes.iter().filter_map(Route::queue).collect();
             let (client, proxy_protocol) = client::read(file);
             let router = Router::new(routes.iter().map(|route| route.selector.clone()).collect());
+            let has_pauses = routes.iter().any(|route| route.upstream.obey_retry_after);
             Config {
-                policy: Policy { router, ..read_policy(file, client, databases, &route::names(file), queues) },
+                policy: Policy {
+                    router,
+                    has_pauses,
+                    ..read_policy(file, client, databases, &route::names(file), queues)
+                },
                 routes,
                 ports,
                 tls,

@@ -96,8 +96,9 @@ fn extra_header(entry: Node<'_>) -> Option<http::HeaderName> {
     entry.require(!ours.contains(&name) && name != "x-retry-in", "Penstock writes this header itself").map(|()| name)
 }
 
-fn header_value(node: Node<'_>) -> Option<HeaderValue> {
-    node.with(|text| text.parse().map_err(|_| "a header's value is one line of printable text"))
+/// A secret that comes from a file often ends in a newline, so the value is trimmed.
+pub(super) fn header_value(node: Node<'_>) -> Option<HeaderValue> {
+    node.with(|text| text.trim().parse().map_err(|_| "a header's value is one line of printable text"))
 }
 
 /// An origin as browsers send it.

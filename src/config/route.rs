@@ -8,19 +8,20 @@ use std::{
     sync::Arc,
 };
 
-use http::{HeaderValue, Uri, uri::Authority};
+use http::{HeaderName, HeaderValue, Uri, header, uri::Authority};
 use rustls::{ClientConfig, pki_types::ServerName};
 
 use super::{
     Listen, Queue, databases, fields,
-    matcher::RouteNames,
+    matcher::{RouteNames, header_name},
     node::{Node, Section},
+    refusal::header_value,
     serving::parse_size,
     trust::Trust,
 };
 use crate::{
-    algorithm::{MINUTE, SECOND, Span},
-    request::{DEFAULT_ROUTE, KeyPart, KeySpec, Matcher, PathPattern, Selector},
+    algorithm::{MINUTE, SECOND, Span, in_words},
+    request::{DEFAULT_ROUTE, KeyPart, KeySpec, Matcher, PathPattern, Selector, is_hop_by_hop},
 };
 
 #[derive(Clone, Debug)]
@@ -37,15 +38,19 @@ pub struct Upstream {
     pub tls: Option<Arc<ClientConfig>>,
     pub host_header: HostHeader,
     pub forwarded_headers: bool,
+    /// Set on each request, or removed if the value is empty. The values are secrets.
+    pub headers: Vec<(HeaderName, HeaderValue)>,
     pub max_body: Option<u64>,
     pub response_timeout: Span,
     pub concurrency: Option<Concurrency>,
     pub queue: usize,
+    /// The longest time in the queue, and the longest wait for a pause to end.
     pub max_wait: Span,
     /// Who counts as one client in the queue.
     pub fair_by: KeySpec,
     /// Whether the queue shows the check page.
     pub challenge: bool,
+    pub obey_retry_after: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -109,6 +114,12 @@ impl fmt::Display for Route {
         }
         if self.upstream.challenge {
             f.write_str(". When it is busy, browsers without a pass get the check page")?;
+        }
+        if self.upstream.obey_retry_after {
+            write!(f, ". It obeys Retry-After, and requests wait up to {} for that", in_words(self.upstream.max_wait))?;
+        }
+        for (name, value) in &self.upstream.headers {
+            write!(f, ". It {} {name}", if value.is_empty() { "removes" } else { "sets" })?;
         }
         Ok(())
     }
@@ -208,9 +219,13 @@ fn upstream(node: Node<'_>, own: &[Listen], trust: &Trust) -> Option<Upstream> {
     let urls = table.as_ref().map_or(Some(node), |table| table.need("url"));
     let members = urls.and_then(|urls| urls.each(|url| url.with(|text| member(text, url, own))));
     let secure = members.iter().flatten().any(|member| member.tls_name.is_some());
+    let obey_retry_after = field("obey_retry_after").and_then(|node| node.boolean()).unwrap_or(false);
     if let Some(table) = &table {
         if !table.has("concurrency") {
-            table.forbid(&["queue", "max_wait", "fair_by", "challenge"], "there is a queue only with `concurrency`");
+            table.forbid(&["queue", "fair_by", "challenge"], "there is a queue only with `concurrency`");
+            if !obey_retry_after {
+                table.forbid(&["max_wait"], "requests wait here only with `concurrency` or `obey_retry_after`");
+            }
         }
         if !secure && members.is_some() {
             table.forbid(&["ca"], "no URL is https://");
@@ -223,6 +238,7 @@ fn upstream(node: Node<'_>, own: &[Listen], trust: &Trust) -> Option<Upstream> {
         tls: if secure { trust.client(node, field("ca"), None) } else { None },
         host_header: field("host_header").and_then(|node| node.with(host_header)).unwrap_or(HostHeader::Client),
         forwarded_headers: field("forwarded_headers").and_then(|node| node.boolean()).unwrap_or(true),
+        headers: field("headers").map(request_headers).unwrap_or_default(),
         max_body: field("max_body").and_then(|node| node.with(max_body)),
         response_timeout: field("response_timeout").and_then(|node| node.positive_span()).unwrap_or(MINUTE),
         concurrency: field("concurrency").and_then(|node| node.with(concurrency)),
@@ -230,8 +246,24 @@ fn upstream(node: Node<'_>, own: &[Listen], trust: &Trust) -> Option<Upstream> {
         max_wait: field("max_wait").and_then(|node| node.span()).unwrap_or(10 * SECOND),
         fair_by: field("fair_by").and_then(databases::key).unwrap_or(KeySpec(vec![KeyPart::Ip])),
         challenge: field("challenge").and_then(|node| node.boolean()).unwrap_or(false),
+        obey_retry_after,
         members: members?,
     })
+}
+
+fn request_headers(node: Node<'_>) -> Vec<(HeaderName, HeaderValue)> {
+    let mut names = HashSet::new();
+    let read = |entry: Node<'_>| {
+        let name = entry.check(header_name(entry.name))?;
+        entry.require(name != header::HOST, "the app's Host is set by `host_header`")?;
+        let is_framing = is_hop_by_hop(name.as_str()) || name == header::CONTENT_LENGTH || name == header::EXPECT;
+        entry.require(!is_framing, "this header belongs to the connection, so Penstock writes it itself")?;
+        entry.require(names.insert(name.clone()), "this header is set twice, in different letter cases")?;
+        let mut value = header_value(entry)?;
+        value.set_sensitive(true);
+        Some((name, value))
+    };
+    node.entries().into_iter().filter_map(read).collect()
 }
 
 fn concurrency(text: &str) -> Result<Concurrency, &'static str> {

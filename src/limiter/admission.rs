@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     algorithm::{Span, Timestamp},
-    request::Facts,
+    request::{Facts, Pausing},
     store::{Charge, CheckResult, CheckStatus, Terms},
 };
 
@@ -80,6 +80,7 @@ enum Obstacle {
     /// The index of the claim whose rule stops the request.
     Claim(usize),
     Ban(Ban),
+    Pause,
     Unavailable,
 }
 
@@ -151,9 +152,10 @@ impl<'a> Admission<'a, '_> {
         if self.enforced().any(Claim::can_be_held) {
             slot = state.hold_limits.try_take(self.facts.client);
         }
-        let terms = self.terms(ban.is_some(), slot.is_some());
+        let terms = self.terms(ban.is_some() || self.pause().is_some(), slot.is_some());
 
-        let charges: SmallVec<[Charge<'_>; 2]> = self.claims.iter().filter_map(Claim::charge).collect();
+        let charges: SmallVec<[Charge<'_>; 2]> =
+            self.claims.iter().filter_map(|claim| claim.charge(self.facts.pausing)).collect();
         let decided = state.store.decide(&charges, terms, now, &|| Claim::undo(&self.claims, now));
         drop(charges);
         let store_failed = match decided.await {
@@ -197,6 +199,7 @@ impl<'a> Admission<'a, '_> {
                 (outcome, Some(self.claims[index].rule.name()))
             }
             Some(Obstacle::Ban(ban)) => (Outcome::Banned, ban.rule.map(|index| self.limiter.rules()[index].name())),
+            Some(Obstacle::Pause) => (Outcome::Paused, None),
             Some(Obstacle::Unavailable) => (Outcome::Unavailable, None),
         };
         Decision { time: self.now, outcome, rule, claims: &self.claims }
@@ -214,6 +217,11 @@ impl<'a> Admission<'a, '_> {
     /// The claims on rules that are not in a dry run.
     fn enforced(&self) -> impl Iterator<Item = &Claim<'a>> {
         self.claims.iter().filter(|claim| claim.is_enforced())
+    }
+
+    /// How much longer a pause lasts that the request cannot wait for.
+    fn pause(&self) -> Option<Span> {
+        if let Pausing::TooLong(remaining) = self.facts.pausing { Some(remaining) } else { None }
     }
 
     fn is_denied(&self) -> bool {
@@ -252,12 +260,12 @@ impl<'a> Admission<'a, '_> {
         }
     }
 
-    /// What is known before the store is asked.
-    fn terms(&self, is_banned: bool, may_hold: bool) -> Terms {
+    /// What is known before the store is asked. `is_barred` is whether a ban or a pause stops the request.
+    fn terms(&self, is_barred: bool, may_hold: bool) -> Terms {
         let is_stopped = |claim: &Claim<'_>| {
             claim.result.status != CheckStatus::Pass || (claim.vacant_turn().is_some() && !may_hold)
         };
-        Terms { may_pass: !is_banned && !self.enforced().any(is_stopped), may_hold }
+        Terms { may_pass: !is_barred && !self.enforced().any(is_stopped), may_hold }
     }
 
     fn find_obstacle(&self, terms: Terms, ban: Option<Ban>, store_failed: bool) -> Option<Obstacle> {
@@ -266,6 +274,9 @@ impl<'a> Admission<'a, '_> {
             && !self.is_denied()
         {
             return Some(Obstacle::Ban(ban));
+        }
+        if self.pause().is_some() && !self.enforced().any(|claim| claim.result.status.is_refusal()) {
+            return Some(Obstacle::Pause);
         }
         let claims = self.claims.iter().enumerate();
         let stopped = claims.filter(|(_, claim)| claim.is_enforced() && !terms.admits(claim.result.status));
@@ -292,6 +303,7 @@ impl<'a> Admission<'a, '_> {
             Attempt::Retry(waiter) => &waiter.blocked_by[..],
             Attempt::First | Attempt::Only => &[],
         };
+        let is_refundable = is_held || self.facts.pausing != Pausing::Never;
         let mut permits = Vec::new();
         for claim in &mut self.claims {
             claim.outcome = Some(match claim.result.status {
@@ -299,7 +311,7 @@ impl<'a> Admission<'a, '_> {
                 CheckStatus::Pass | CheckStatus::Held | CheckStatus::Blocked => Outcome::Held,
                 CheckStatus::Exhausted | CheckStatus::Banned | CheckStatus::Denied => Outcome::WouldRefuse,
             });
-            if let Some(permit) = claim.grant(is_held, now) {
+            if let Some(permit) = claim.grant(is_refundable, now) {
                 permits.push(permit);
             }
         }
@@ -359,12 +371,13 @@ impl<'a> Admission<'a, '_> {
                 (Reason::Rule(claim.rule), if is_blocked { RETRY_HINT } else { Span::ZERO })
             }
             Obstacle::Ban(ban) => (Reason::Ban, ban.remaining),
+            Obstacle::Pause => (Reason::Pause, Span::ZERO),
             Obstacle::Unavailable => return Rejection::new(Reason::Unavailable, self.facts, &self.limiter.refusal),
         };
         let mut rejection = Rejection::new(reason, self.facts, &self.limiter.refusal);
         if !self.is_denied() {
             let waits = self.enforced().map(|claim| claim.result.wait.max(claim.delay));
-            let wait = waits.fold(at_least, Span::max);
+            let wait = waits.chain(self.pause()).fold(at_least, Span::max);
             rejection.wait = Some(wait);
             let keys = self
                 .claims

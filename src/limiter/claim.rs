@@ -11,9 +11,9 @@ use super::{
     rule::ActiveRule,
 };
 use crate::{
-    algorithm::{Span, Timestamp},
+    algorithm::{MINUTE, Span, Timestamp},
     config::{Charging, Kind},
-    request::{Facts, Identity, Key, KeyError, OnMissingKey},
+    request::{Facts, Identity, Key, KeyError, OnMissingKey, Pausing},
     store::{Charge, CheckResult, CheckStatus, Mode, Undo},
 };
 
@@ -174,6 +174,12 @@ impl<'a> Claim<'a> {
         self.is_charged_on_arrival() && !self.max_wait().is_zero() && self.is_counted()
     }
 
+    /// Whether the rule spreads requests out by holding them. One with a long period is a quota, and no pace.
+    fn sets_pace(&self) -> bool {
+        let allowance = self.rule.config.budget().and_then(|budget| budget.allowance_in(self.tier));
+        self.can_be_held() && allowance.is_some_and(|allowance| allowance.rate.period <= MINUTE)
+    }
+
     /// Whether the rule will hold the request, by what this node knows before the store is asked.
     pub(super) fn expects_hold(&self, now: Timestamp) -> bool {
         let lacks_tokens =
@@ -256,12 +262,13 @@ impl<'a> Claim<'a> {
     }
 
     /// The second step: what the store is to be asked, if anything.
-    pub(super) fn charge(&self) -> Option<Charge<'a>> {
+    pub(super) fn charge(&self, pausing: Pausing) -> Option<Charge<'a>> {
         let config = &self.rule.config;
         let mode = match self.permit.as_ref().map(|permit| permit.kind) {
             Some(PermitKind::Reservation { before, .. }) => Mode::Fit { reserved: before },
             Some(PermitKind::Turn(_)) => Mode::Prepaid,
             _ if !self.is_counted() => Mode::Prepaid,
+            _ if pausing == Pausing::JustEnded && self.sets_pace() => Mode::TakeAll { max_wait: self.max_wait() },
             _ => Mode::Take { max_wait: self.max_wait() },
         };
         Some(Charge {
@@ -310,7 +317,8 @@ impl<'a> Claim<'a> {
     /// The last step for a request that passes: the permit for its ticket.
     ///
     /// `None` where nothing is left to do, so that most tickets are empty and cost nothing.
-    pub(super) fn grant(&mut self, request_is_held: bool, now: Timestamp) -> Option<Permit> {
+    /// `is_refundable` is whether the request may yet end without being sent, and is then not to be charged.
+    pub(super) fn grant(&mut self, is_refundable: bool, now: Timestamp) -> Option<Permit> {
         // A dry run's refusal would not have reached the app, so it has nothing to keep or to settle.
         if self.result.status.is_refusal() {
             self.give_back(now);
@@ -321,7 +329,7 @@ impl<'a> Claim<'a> {
         }
         let kind = if self.result.status == CheckStatus::Held && self.is_enforced() {
             PermitKind::Turn(now + self.delay)
-        } else if request_is_held {
+        } else if is_refundable {
             PermitKind::Tokens(now)
         } else {
             PermitKind::Spent

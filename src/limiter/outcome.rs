@@ -14,6 +14,8 @@ pub enum Outcome {
     Challenged,
     /// An upstream's queue was full, or it waited there too long.
     Shed,
+    /// Its upstream had asked for a pause that was too long to wait for.
+    Paused,
     /// Redis is down and `on_error` is "refuse", or Penstock is shutting down.
     Unavailable,
     /// It was rejected before the rules decided it, or its client left before then.
@@ -33,6 +35,7 @@ impl Outcome {
             Self::Banned => "banned",
             Self::Challenged => "challenged",
             Self::Shed => "shed",
+            Self::Paused => "paused",
             Self::Unavailable => "unavailable",
             Self::Undecided => "undecided",
         }

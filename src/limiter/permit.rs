@@ -31,8 +31,8 @@ pub enum PermitKind {
     },
     /// A turn at this time, which is paid for. Given back, it is there for a later request to take.
     Turn(Timestamp),
-    /// Tokens that were taken at this time, by a request that another rule holds. They are refunded,
-    /// or a client could drain a shared budget by taking its own vacant turn over and over.
+    /// Tokens that were taken at this time, by a request that another rule holds or a pause may stop. They
+    /// are refunded, or a client could drain a shared budget by taking its own vacant turn over and over.
     Tokens(Timestamp),
     /// Nothing is left to give back or to charge.
     Spent,

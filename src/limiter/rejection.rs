@@ -14,6 +14,10 @@ use crate::{
     request::{Facts, KeyError},
 };
 
+/// What stands for a rule's name in a refusal that is down to none.
+pub const BAN: &str = "ban";
+pub const PAUSE: &str = "pause";
+
 pub struct Rejection<'a> {
     reason: Reason<'a>,
     /// Until the same request would pass without waiting. `None` if no wait would help.
@@ -34,6 +38,8 @@ pub(super) enum Reason<'a> {
     BadKey(&'a ActiveRule, Box<KeyError>),
     /// The address is banned from the whole site.
     Ban,
+    /// The upstream is paused.
+    Pause,
     /// Redis is down and `on_error` is "refuse", or Penstock is shutting down.
     Unavailable,
 }
@@ -42,7 +48,7 @@ impl<'a> Reason<'a> {
     fn rule(&self) -> Option<&'a ActiveRule> {
         match self {
             Self::Rule(rule) | Self::BadKey(rule, _) => Some(rule),
-            Self::Ban | Self::Unavailable => None,
+            Self::Ban | Self::Pause | Self::Unavailable => None,
         }
     }
 }
@@ -70,7 +76,8 @@ impl<'a> Rejection<'a> {
             |status, detail: Option<&str>| error_response(status, detail, self.request_headers, &self.refusal.cors);
         match &self.reason {
             Reason::Rule(rule) => self.refusal_by(rule.name()),
-            Reason::Ban => self.refusal_by("ban"),
+            Reason::Ban => self.refusal_by(BAN),
+            Reason::Pause => self.refusal_by(PAUSE),
             Reason::BadKey(_, cause) if **cause == KeyError::NoAddress => {
                 error(StatusCode::INTERNAL_SERVER_ERROR, Some(&cause.to_string()))
             }

@@ -7,6 +7,7 @@ use http::{HeaderMap, Method, Response, StatusCode, Uri};
 
 use super::{
     challenge::ActiveChallenge,
+    pause::Pause,
     regulars::Regulars,
     response::{error_response, refusal_response},
     rule::ActiveRule,
@@ -15,8 +16,8 @@ use super::{
 use crate::{
     algorithm::{Span, Timestamp},
     config::{DEFAULT_MAX_KEYS, Location, Policy, Refusal},
-    request::{Client, ClientPolicy, Databases, Facts, Needs, PathTooComplex, Router},
-    store::{Clock, Store},
+    request::{Client, ClientPolicy, Databases, Facts, Key, Needs, PathTooComplex, Router},
+    store::{Clock, ExpiringSet, Store, WhenFull},
 };
 
 /// The bound on each table that is no rule's keys: regulars, site-wide bans and passes.
@@ -35,6 +36,8 @@ pub struct Limiter {
     banning_rules: Vec<Arc<ActiveRule>>,
     /// By the name of each route that has a queue.
     regulars: HashMap<String, Arc<Regulars>>,
+    /// The upstreams that are paused, if any can be.
+    paused: Option<Arc<ExpiringSet>>,
     challenge: Option<ActiveChallenge>,
     /// The settings for responses that are down to no rule.
     pub(super) refusal: Refusal,
@@ -77,6 +80,10 @@ impl Limiter {
             let of_route = known.unwrap_or_else(|| Regulars::new(&queue.route).into());
             regulars.insert(queue.route, of_route);
         }
+        let paused = policy.has_pauses.then(|| {
+            let known = previous.and_then(|previous| previous.paused.clone());
+            known.unwrap_or_else(|| ExpiringSet::new("paused".into(), WhenFull::Evict).into())
+        });
         let previous_rules: HashMap<&str, &ActiveRule> =
             previous.into_iter().flat_map(Self::rules).map(|rule| (rule.name(), rule.as_ref())).collect();
         let mut rules = Vec::new();
@@ -92,6 +99,7 @@ impl Limiter {
             banning_rules: rules.iter().filter(|rule| rule.site_bans.is_some()).cloned().collect(),
             rules,
             regulars,
+            paused,
             challenge,
             refusal: policy.refusal,
             state,
@@ -108,6 +116,7 @@ impl Limiter {
 
         let mut sets: Vec<_> = self.rules.iter().filter_map(|rule| rule.site_bans.clone()).collect();
         sets.extend(self.regulars.values().map(|regulars| regulars.set.clone()));
+        sets.extend(self.paused.clone());
         for set in &sets {
             set.set_capacity(max_clients);
         }
@@ -126,9 +135,18 @@ impl Limiter {
         !self.regulars.is_empty()
     }
 
+    pub fn has_pauses(&self) -> bool {
+        self.paused.is_some()
+    }
+
     /// `None` if the route has no queue.
     pub fn regulars(&self, route: &str) -> Option<&Arc<Regulars>> {
         self.regulars.get(route)
+    }
+
+    /// The pauses of the upstream that has this name on every node. `None` if the policy has none.
+    pub fn pause_of(&self, upstream: &str) -> Option<Pause> {
+        Some(Pause::new(self.paused.clone()?, Key::of_text(upstream), self.state.clone()))
     }
 
     /// `None` if no rule and no queue uses `challenge`.

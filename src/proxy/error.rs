@@ -5,7 +5,11 @@ use std::{error::Error, io};
 use http::StatusCode;
 
 use super::capacity::NoRoom;
-use crate::request::{PathTooComplex, RouteError};
+use crate::{
+    algorithm::Span,
+    limiter::{BAN, PAUSE},
+    request::{PathTooComplex, RouteError},
+};
 
 /// The messages are for the client, and name nothing internal. Sources are for the log.
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +36,12 @@ pub enum ProxyError {
     BodyStalled,
     #[error("the request's body is incomplete")]
     BodyBroken,
+    /// A ban that began while the request's body was arriving, and how much longer it lasts.
+    #[error("the address is banned")]
+    Banned(Span),
+    /// A pause that began while the request's connection was being made, and how much longer it lasts.
+    #[error("the app has asked for a pause")]
+    Paused(Span),
     #[error("the app is busy")]
     Overloaded,
     #[error("the server has no room for this request")]
@@ -68,10 +78,20 @@ impl ProxyError {
             Self::UnsupportedExpectation => StatusCode::EXPECTATION_FAILED,
             Self::BodyTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Self::BodyStalled => StatusCode::REQUEST_TIMEOUT,
+            Self::Banned(_) | Self::Paused(_) => StatusCode::TOO_MANY_REQUESTS,
             Self::Overloaded | Self::NoRoom => StatusCode::SERVICE_UNAVAILABLE,
             Self::Unreachable(error) if error.kind() == io::ErrorKind::TimedOut => StatusCode::GATEWAY_TIMEOUT,
             Self::Unreachable(_) | Self::BadResponse(_) => StatusCode::BAD_GATEWAY,
             Self::ResponseTimeout => StatusCode::GATEWAY_TIMEOUT,
+        }
+    }
+
+    /// Its cause and the wait, if it is to be answered as a rule's refusal is.
+    pub fn as_refusal(&self) -> Option<(&'static str, Span)> {
+        match *self {
+            Self::Banned(wait) => Some((BAN, wait)),
+            Self::Paused(wait) => Some((PAUSE, wait)),
+            _ => None,
         }
     }
 

@@ -31,6 +31,9 @@ impl ErrorFormat {
         if let Some(origin) = &self.origin {
             request.insert(header::ORIGIN, origin.clone());
         }
+        if let Some((cause, wait)) = error.as_refusal() {
+            return limiter.refusal_response(cause, wait, &request);
+        }
         let mut response = limiter.error_response(error.status(), Some(&error.to_string()), &request);
         if let Some(allowed) = error.allowed_methods() {
             response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(allowed));

@@ -30,7 +30,7 @@ use super::{
     worker::{Worker, WorkerGeneration},
 };
 use crate::{
-    algorithm::Timestamp,
+    algorithm::{Span, Timestamp},
     config::Config,
     limiter::{FORM_PATH, PageRequest, Reply, Ticket},
     request::Client,
@@ -79,32 +79,46 @@ impl Exchange {
                 pass_form::answer(limiter, challenge, &head, body, self.client, self.connection.peer.is_secure);
             return Err(NotForwarded::Response(Box::pin(answer).await?.into()));
         }
-        let mut facts = limiter.facts(&head.method, &head.uri, &head.headers, Some(self.client))?;
-        facts.has_body = body.size_hint().exact() != Some(0);
-        let readings = self.connection.account.memory(facts.path.heap_bytes());
-        let route = facts.route?.index;
-        self.route = Some(route);
-        let upstream = &generation.upstreams[route];
 
-        // A request that can never be forwarded is turned away before it is charged.
-        body.limit_to(upstream.settings().max_body)?;
-        self.connection.check_room_to_follow()?;
+        // A pause can start while the request is held or queued. It then gives back all that it was
+        // granted and starts over, so that afterwards the rules set the pace again.
+        let mut waited_for_pauses = Span::ZERO;
+        let (route, ticket, place, now) = loop {
+            let mut facts = limiter.facts(&head.method, &head.uri, &head.headers, Some(self.client))?;
+            facts.has_body = body.size_hint().exact() != Some(0);
+            let readings = self.connection.account.memory(facts.path.heap_bytes());
+            let route = facts.route?.index;
+            self.route = Some(route);
+            let upstream = &generation.upstreams[route];
 
-        // While rules hold the request its body is read ahead, or a client that leaves would go
-        // unnoticed behind it.
-        let admit = limiter.admit(&facts, |decision| self.entry.on_decision(upstream.route.name(), decision));
-        let admitted = body.read_ahead_during(admit).await?;
-        let ticket = admitted.map_err(|rejection| NotForwarded::Response(rejection.to_response().into()))?;
-        let mut now = ticket.send_at();
-        let queue_client = upstream.queue_client(&facts, self.client, now);
-        drop((facts, readings));
+            // A request that can never be forwarded is turned away before it is charged.
+            body.limit_to(upstream.settings().max_body)?;
+            self.connection.check_room_to_follow()?;
 
-        // The fair queue comes after every hold, so that no place is spent on waiting.
-        let mut place = None;
-        if let Some(client) = queue_client {
-            place = Some(Box::pin(self.queue(upstream, client, &head, &mut body)).await?);
-            now = limiter.now();
-        }
+            // While the request waits its body is read ahead, or a client that leaves would go
+            // unnoticed behind it.
+            if let Some(pause) = &upstream.pause {
+                let wait = pause.wait(self.client, upstream.settings().max_wait, &mut waited_for_pauses);
+                facts.pausing = Box::pin(body.read_ahead_during(wait)).await?;
+            }
+            let admit = limiter.admit(&facts, |decision| self.entry.on_decision(upstream.route.name(), decision));
+            let admitted = body.read_ahead_during(admit).await?;
+            let ticket = admitted.map_err(|rejection| NotForwarded::Response(rejection.to_response().into()))?;
+            let mut now = ticket.send_at();
+            let queue_client = upstream.queue_client(&facts, self.client, now);
+            drop((facts, readings));
+
+            // The fair queue comes after every hold, so that no place is spent on waiting.
+            let mut place = None;
+            if let Some(client) = queue_client {
+                place = Some(Box::pin(self.queue(upstream, client, &head, &mut body)).await?);
+                now = limiter.now();
+            }
+            if upstream.paused_for(now).is_none() {
+                break (route, ticket, place, now);
+            }
+            self.entry.on_withdrawn();
+        };
 
         // If places, answers or time are counted, a client must not escape the count by hanging up.
         let progress = body.progress();
@@ -201,6 +215,7 @@ impl Exchange {
             Err(_) if progress.is_some_and(|body| body.has_failed()) => Reply::Unanswered,
             Err(failure) => Reply::Failed(failure.error.status()),
         };
+        pool.upstream.obey(reply, now);
         stats.on_reply(reply, target.as_deref(), now - sent_at);
         self.entry.on_reply(reply, sent_at, now);
         if let Some(place) = place {

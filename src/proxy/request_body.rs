@@ -47,8 +47,8 @@ struct BodyReader {
     ahead: Vec<u8>,
     trailers: VecDeque<Frame<Bytes>>,
     has_ended: bool,
-    /// The bytes that may still come, if there is a bound.
-    bytes_allowed: Option<u64>,
+    bytes_received: u64,
+    max_body: Option<u64>,
     /// Reading it would send `100 Continue`.
     expects_continue: bool,
     is_http2: bool,
@@ -118,7 +118,8 @@ impl RequestBody {
             ahead: Vec::new(),
             trailers: VecDeque::new(),
             has_ended: false,
-            bytes_allowed: None,
+            bytes_received: 0,
+            max_body: None,
             expects_continue: head.headers.contains_key(header::EXPECT),
             is_http2: head.version == Version::HTTP_2,
             stall_timeout,
@@ -135,9 +136,11 @@ impl RequestBody {
     /// Fails at once if the body says that it is larger, and otherwise when it turns out to be.
     pub fn limit_to(&mut self, max_body: Option<u64>) -> Result<(), ProxyError> {
         let Some(reader) = &mut self.0 else { return Ok(()) };
-        reader.bytes_allowed = max_body;
+        reader.max_body = max_body;
         match max_body {
-            Some(max_body) if reader.rest().lower() > max_body => Err(ProxyError::BodyTooLarge),
+            Some(max_body) if reader.bytes_received.saturating_add(reader.rest().lower()) > max_body => {
+                Err(ProxyError::BodyTooLarge)
+            }
             _ => Ok(()),
         }
     }
@@ -245,9 +248,9 @@ impl BodyReader {
         if frame.is_none() && self.is_http2 && !self.is_received() {
             return Poll::Ready(Err(ProxyError::BodyBroken));
         }
-        if let Some(allowed) = &mut self.bytes_allowed {
-            let length = frame.as_ref().and_then(Frame::data_ref).map_or(0, Bytes::len);
-            *allowed = allowed.checked_sub(length as u64).ok_or(ProxyError::BodyTooLarge)?;
+        self.bytes_received += frame.as_ref().and_then(Frame::data_ref).map_or(0, Bytes::len) as u64;
+        if self.max_body.is_some_and(|max_body| self.bytes_received > max_body) {
+            return Poll::Ready(Err(ProxyError::BodyTooLarge));
         }
         if frame.is_none() || self.is_received() {
             self.has_ended = true;

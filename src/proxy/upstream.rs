@@ -12,6 +12,7 @@ mod place;
 mod pool;
 mod queue;
 mod resolver;
+mod retry_after;
 mod send;
 mod shape;
 mod socket;

@@ -76,8 +76,8 @@ fn penstock(json: JsonLine<'_>) -> Option<LoggedRequest> {
     // Where no rule is named, it was a queue that gave the check page, or an operator who banned.
     let by_rule = json.rule.is_some();
     line.was_refused = had(Outcome::Refused) || (by_rule && (had(Outcome::Challenged) || had(Outcome::Banned)));
-    line.reached_the_rules =
-        !had(Outcome::Undecided) && !had(Outcome::Unavailable) && (by_rule || !had(Outcome::Banned));
+    let was_stopped_otherwise = [Outcome::Undecided, Outcome::Unavailable, Outcome::Paused].into_iter().any(had);
+    line.reached_the_rules = !was_stopped_otherwise && (by_rule || !had(Outcome::Banned));
     line.unanswered = json.unanswered;
     line.unsent = json.upstream.is_none() && !line.was_refused;
     line.claims = Some(json.claims.into_owned());

@@ -294,6 +294,7 @@ impl Tally {
                 ),
             ),
             (limiter.has_queues(), "Only rules are replayed, and not an upstream's queue.".into()),
+            (limiter.has_pauses(), "The pauses of `obey_retry_after` are not replayed.".into()),
             (
                 self.without_client > 0,
                 format!(

@@ -8,6 +8,7 @@ use super::{
     Client, Geo, Needs, PassId, PathTooComplex, Readings, RouteError, RouteId, Router,
     input::{self, Likeness, SCRIPT_NAME},
 };
+use crate::algorithm::Span;
 
 /// A request's head, with its client, the readings of its path and its route.
 pub struct Facts<'a> {
@@ -27,6 +28,20 @@ pub struct Facts<'a> {
     pub geo: Geo,
     /// The valid pass that it carries, if the file uses `challenge`.
     pub pass: Option<PassId>,
+    /// Set by a caller whose upstream has `obey_retry_after`.
+    pub pausing: Pausing,
+}
+
+/// What a pause of its upstream means for a request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pausing {
+    Never,
+    /// A pause may still start before the request is sent, so all that it is charged must be refundable.
+    Possible,
+    /// The same, and one has just ended. Buckets have filled meanwhile, and must not let a burst through.
+    JustEnded,
+    /// A pause lasts this much longer, and the request cannot wait for that.
+    TooLong(Span),
 }
 
 impl<'a> Facts<'a> {
@@ -48,7 +63,19 @@ impl<'a> Facts<'a> {
         {
             path.add(Readings::of(&rest)?);
         }
-        Ok(Self { method, uri, headers, client, path, host, route, has_body: false, geo: Geo::default(), pass: None })
+        Ok(Self {
+            method,
+            uri,
+            headers,
+            client,
+            path,
+            host,
+            route,
+            has_body: false,
+            geo: Geo::default(),
+            pass: None,
+            pausing: Pausing::Never,
+        })
     }
 
     /// The decoded values of the query parameter `name`.

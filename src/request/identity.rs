@@ -18,6 +18,14 @@ const RECENT_ADDRESSES: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Key(pub u64);
 
+impl Key {
+    /// The fingerprint of a text that is no request's key, such as the name of an upstream.
+    pub fn of_text(text: &str) -> Self {
+        let [a, b, c, d, e, f, g, h, ..] = digest(text.as_bytes());
+        Self(u64::from_be_bytes([a, b, c, d, e, f, g, h]))
+    }
+}
+
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:016x}", self.0)

@@ -19,7 +19,7 @@ use self::names::parameter_likeness;
 pub use self::{
     cookies::{cookie, cookie_value},
     credentials::{authorization, bearer, token},
-    names::{Likeness, is_usual_header, same_header},
+    names::{Likeness, is_hop_by_hop, is_usual_header, same_header},
 };
 
 /// The most values that a request may give for one name, each of which is charged.
@@ -103,4 +103,13 @@ pub fn plain_values<T>(found: impl Iterator<Item = (Likeness, T)>) -> impl Itera
 /// The methods that a request's headers ask the app to take instead of its own.
 pub fn method_overrides(headers: &HeaderMap) -> impl Iterator<Item = &HeaderValue> {
     METHOD_OVERRIDES.iter().flat_map(|name| header(headers, name)).map(|(_, line)| line)
+}
+
+/// Removes a header in every spelling that an app may read as it.
+pub fn remove_header(headers: &mut HeaderMap, name: &HeaderName) {
+    let spellings: SmallVec<[HeaderName; 2]> =
+        headers.keys().filter(|found| same_header(found.as_str(), name.as_str())).cloned().collect();
+    for spelling in spellings {
+        headers.remove(spelling);
+    }
 }

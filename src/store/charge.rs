@@ -27,6 +27,8 @@ pub struct Charge<'a> {
 pub enum Mode {
     /// Take the cost now, for a turn up to `max_wait` away.
     Take { max_wait: Span },
+    /// The same, and also take all that a bucket then has left, so that no burst can follow.
+    TakeAll { max_wait: Span },
     /// Only see that the cost fits, beside what other requests have reserved.
     Fit { reserved: u64 },
     /// The request has a turn that another paid for. Only a ban can stop it.
@@ -87,7 +89,8 @@ impl Charge<'_> {
 
     /// Whether anything is taken for this charge when its request passes.
     pub(super) fn is_taken(&self, status: CheckStatus) -> bool {
-        matches!(self.mode, Mode::Take { .. }) && matches!(status, CheckStatus::Pass | CheckStatus::Held)
+        matches!(self.mode, Mode::Take { .. } | Mode::TakeAll { .. })
+            && matches!(status, CheckStatus::Pass | CheckStatus::Held)
     }
 }
 

@@ -1,4 +1,5 @@
-//! A bounded set whose members each leave at a time of their own: a rule's site-wide bans, or a route's regulars.
+//! A bounded set whose members each leave at a time of their own: a rule's site-wide bans, a route's regulars,
+//! or the upstreams that are paused.
 //!
 //! Requests only ever use the copy in memory. The state file or Redis is told of changes in the background.
 
@@ -96,8 +97,21 @@ impl ExpiringSet {
 
     /// Makes it a member for `span` from now. A span of zero removes it.
     pub fn set(&self, member: Member, span: Span, now: Timestamp) {
+        self.change(&mut self.members.write(), member, span, now);
+    }
+
+    /// Makes it a member for at least `span` from now. Gives how much longer it would have been one.
+    pub fn extend(&self, member: Member, span: Span, now: Timestamp) -> Option<Span> {
         let mut members = self.members.write();
-        if self.apply(&mut members, member, span, now) && self.notes_changes.load(Relaxed) {
+        let remaining = members.ends.get(&member).and_then(|end| end.remaining(now));
+        if span > remaining.unwrap_or_default() {
+            self.change(&mut members, member, span, now);
+        }
+        remaining
+    }
+
+    fn change(&self, members: &mut Members, member: Member, span: Span, now: Timestamp) {
+        if self.apply(members, member, span, now) && self.notes_changes.load(Relaxed) {
             members.changed.insert(member);
         }
     }

@@ -58,8 +58,10 @@ impl Record {
         }
         match charge.mode {
             Mode::Prepaid => CheckResult::new(CheckStatus::Pass, wait),
-            Mode::Take { .. } if wait.is_zero() => CheckResult::PASS,
-            Mode::Take { max_wait } if wait <= max_wait => CheckResult::new(CheckStatus::Held, wait),
+            Mode::Take { .. } | Mode::TakeAll { .. } if wait.is_zero() => CheckResult::PASS,
+            Mode::Take { max_wait } | Mode::TakeAll { max_wait } if wait <= max_wait => {
+                CheckResult::new(CheckStatus::Held, wait)
+            }
             Mode::Fit { reserved } if wait.is_zero() => {
                 let fits = meter.wait(&self.usage, now, charge.cost.saturating_add(reserved)).is_zero();
                 if fits { CheckResult::PASS } else { CheckResult::new(CheckStatus::Blocked, Span::ZERO) }
@@ -86,6 +88,9 @@ impl Record {
             self.banned_until = Some(now + result.wait);
         } else if passes && charge.is_taken(result.status) {
             meter.charge(&mut self.usage, now, charge.cost);
+            if let (Mode::TakeAll { .. }, Meter::Bucket(bucket)) = (charge.mode, meter) {
+                self.usage.mark = bucket.empty(self.usage.mark, now);
+            }
         }
     }
 

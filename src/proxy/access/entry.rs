@@ -78,6 +78,17 @@ impl AccessEntry {
         }
     }
 
+    /// It has given back what it was granted, and is to be decided again.
+    pub fn on_withdrawn(&self) {
+        if let Some(entry) = &self.0 {
+            let OpenEntry { line, cost_headers, .. } = &mut *entry.borrow_mut();
+            line.outcome = Outcome::Undecided;
+            line.rule = None;
+            line.claims.clear();
+            cost_headers.clear();
+        }
+    }
+
     /// It has passed the rules, and found no place in its upstream's queue.
     pub fn on_turned_away(&self, is_challenged: bool) {
         if let Some(entry) = &self.0 {

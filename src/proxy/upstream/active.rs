@@ -5,12 +5,13 @@ use std::{io, sync::Arc};
 use super::{
     member::MemberState,
     queue::{FairQueue, QueueStatus},
+    retry_after::requested_pause,
     stats::UpstreamStats,
 };
 use crate::{
-    algorithm::Timestamp,
+    algorithm::{Span, Timestamp},
     config::{Route, Timeouts, Upstream},
-    limiter::{Limiter, Regulars},
+    limiter::{Limiter, Pause, Regulars, Reply, go_duration},
     proxy::transport::Io,
     store::Clock,
 };
@@ -20,6 +21,8 @@ pub struct ActiveUpstream {
     pub stats: Arc<UpstreamStats>,
     /// Present if it has a `concurrency`.
     pub regulars: Option<Arc<Regulars>>,
+    /// Present with `obey_retry_after`.
+    pub pause: Option<Pause>,
     pub(super) timeouts: Timeouts,
     pub(super) clock: Clock,
     pub(super) queue: Arc<FairQueue>,
@@ -43,7 +46,8 @@ impl ActiveUpstream {
         };
         let members = route.upstream.members.iter().map(|member| state_of(member).unwrap_or_default()).collect();
         let regulars = limiter.regulars(route.name()).cloned();
-        Self { route, stats, regulars, timeouts, clock, queue, members }
+        let pause = if route.upstream.obey_retry_after { limiter.pause_of(&pause_name(&route)) } else { None };
+        Self { route, stats, regulars, pause, timeouts, clock, queue, members }
     }
 
     pub fn settings(&self) -> &Upstream {
@@ -53,6 +57,23 @@ impl ActiveUpstream {
     /// `None` if it has no `concurrency`.
     pub fn queue_status(&self) -> Option<QueueStatus> {
         self.settings().concurrency.map(|_| self.queue.status())
+    }
+
+    /// How much longer nothing is to be sent to it.
+    pub fn paused_for(&self, now: Timestamp) -> Option<Span> {
+        self.pause.as_ref()?.remaining(now)
+    }
+
+    /// Starts the pause that a reply asks for, if it has `obey_retry_after`.
+    pub fn obey(&self, reply: Reply<'_>, now: Timestamp) {
+        if let Some(pause) = &self.pause
+            && let Reply::Answered(status, headers) = reply
+            && let Some(span) = requested_pause(status, headers)
+            && let Some(span) = pause.extend(span, now)
+        {
+            let status = status.as_u16();
+            tracing::info!(route = %self.route.name(), status, "paused for {}, as the upstream asks", go_duration(span));
+        }
     }
 
     /// It is to be called every second.
@@ -89,4 +110,9 @@ impl ActiveUpstream {
             }
         }
     }
+}
+
+/// A pause does not pass to another app that takes over the route. Stored pauses are found by this text.
+fn pause_name(route: &Route) -> String {
+    route.upstream.members.iter().fold(route.name().into(), |name, member| format!("{name} {member}"))
 }

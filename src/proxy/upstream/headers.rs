@@ -13,7 +13,10 @@ use super::location::{rewrite_location, rewrite_refresh};
 use crate::{
     config::{Policy, Route, Rule, Upstream},
     proxy::{error::ProxyError, request_body::RequestBody},
-    request::{Input, METHOD_OVERRIDES, SCRIPT_NAME, X_FORWARDED_FOR, X_FORWARDED_PROTO, is_usual_header, same_header},
+    request::{
+        Input, METHOD_OVERRIDES, SCRIPT_NAME, X_FORWARDED_FOR, X_FORWARDED_PROTO, is_hop_by_hop, is_usual_header,
+        remove_header, same_header,
+    },
 };
 
 static X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
@@ -112,7 +115,7 @@ pub fn prepare_request(
     let is_websocket = may_upgrade && has_upgrade && names_websocket(headers);
     remove_with_connection_options(headers, unwanted, |name| policy.is_relied_on(name));
     if has_trailers {
-        remove_guarded_trailers(headers, policy);
+        remove_guarded_trailers(headers, policy, &route.upstream);
     }
 
     if is_websocket {
@@ -126,14 +129,28 @@ pub fn prepare_request(
     if sets_forwarding {
         set_forwarding_headers(headers, hop);
     }
+    // The answer to a TRACE is the request itself, which would show the secrets to the client.
+    if !request.method().as_str().eq_ignore_ascii_case("TRACE") {
+        set_own_headers(request.headers_mut(), &route.upstream);
+    }
     is_websocket
 }
 
+fn set_own_headers(headers: &mut HeaderMap, upstream: &Upstream) {
+    for (name, value) in &upstream.headers {
+        remove_header(headers, name);
+        if !value.is_empty() {
+            headers.insert(name, value.clone());
+        }
+    }
+}
+
 /// Hyper sends only the trailers that `Trailer` names. Penstock has read none of them, so none may
-/// be one that it relies on, whoever the peer is.
-fn remove_guarded_trailers(headers: &mut HeaderMap, policy: &HeaderPolicy) {
-    let is_allowed = |name: &HeaderName| !is_hop_by_hop(name.as_str()) && !policy.is_relied_on(name.as_str());
-    let is_allowed = |name: &&[u8]| HeaderName::from_bytes(name).is_ok_and(|name| is_allowed(&name));
+/// be one that it relies on or sets, whoever the peer is.
+fn remove_guarded_trailers(headers: &mut HeaderMap, policy: &HeaderPolicy, upstream: &Upstream) {
+    let is_set = |name: &str| upstream.headers.iter().any(|(own, _)| same_header(name, own.as_str()));
+    let is_allowed = |name: &str| !is_hop_by_hop(name) && !policy.is_relied_on(name) && !is_set(name);
+    let is_allowed = |name: &&[u8]| HeaderName::from_bytes(name).is_ok_and(|name| is_allowed(name.as_str()));
     let allowed = tokens(headers, &TRAILER).filter(is_allowed).collect::<Vec<_>>().join(&b", "[..]);
     match HeaderValue::try_from(allowed) {
         Ok(allowed) if !allowed.is_empty() => headers.insert(TRAILER, allowed),
@@ -254,20 +271,6 @@ fn remove_with_connection_options(
     for name in unwanted {
         headers.remove(name);
     }
-}
-
-fn is_hop_by_hop(name: &str) -> bool {
-    matches!(
-        name,
-        "connection"
-            | "keep-alive"
-            | "proxy-connection"
-            | "proxy-authenticate"
-            | "proxy-authorization"
-            | "te"
-            | "transfer-encoding"
-            | "upgrade"
-    )
 }
 
 /// Whether the header says where a request came from, if names are compared by `same`.

@@ -60,6 +60,10 @@ pub async fn send(
                 Err(error) => break error,
             },
         };
+        // Connecting takes time, in which another answer can have asked for a pause.
+        if !is_reused && let Some(remaining) = pool.upstream.paused_for(pool.upstream.clock.now()) {
+            break ProxyError::Paused(remaining);
+        }
         if logs_in_connection(request.headers()) {
             connection.owner = Some(client);
         }

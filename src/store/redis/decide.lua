@@ -7,7 +7,7 @@
 -- every number exact in a double. The numbers are stored too, so that a change of them is seen.
 
 local DECIDE, SETTLE, REFUND, READ = 0, 1, 2, 4
-local TAKE, FIT, PREPAID = 0, 1, 2
+local TAKE, FIT, PREPAID, TAKE_ALL = 0, 1, 2, 3
 local PASS, HELD, BLOCKED, EXHAUSTED, BANNED = 0, 1, 2, 3, 4
 local MAX_ENTRIES, SLICES, MAX_LEVEL = 64, 60, 2 ^ 52
 -- A refund knows when its charge was made only to within a trip here. Taking an older entry is safe.
@@ -178,7 +178,7 @@ local function check(c)
     return c.mode == FIT and wait_for(c, c.cost + c.amount) > 0 and BLOCKED or PASS, 0
   end
   if c.mode == PREPAID then return PASS, wait end
-  if c.mode == TAKE and wait <= c.amount then return HELD, wait end
+  if (c.mode == TAKE or c.mode == TAKE_ALL) and wait <= c.amount then return HELD, wait end
   return EXHAUSTED, max(wait, c.ban_for)
 end
 
@@ -216,8 +216,9 @@ for index, c in ipairs(charges) do
   local status, wait = statuses[index], waits[index]
   if operation == DECIDE and status == EXHAUSTED and c.ban_for > 0 then
     c.banned_until, c.changed = now + wait, true
-  elseif operation == DECIDE and passes and c.mode == TAKE and status <= HELD then
+  elseif operation == DECIDE and passes and (c.mode == TAKE or c.mode == TAKE_ALL) and status <= HELD then
     take(c, c.cost)
+    if c.mode == TAKE_ALL then c.mark = max(c.mark, c.size * c.unit) end
   elseif operation == SETTLE and c.unit > 0 then
     c.mark, c.changed = max(c.mark, min(c.mark + c.cost * c.unit, c.ceiling)), true
   elseif operation == SETTLE then

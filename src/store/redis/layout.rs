@@ -105,6 +105,7 @@ pub fn argument(operation: Operation, charges: &[Charge<'_>]) -> Vec<u8> {
             Mode::Take { max_wait } => (0, max_wait.as_micros()),
             Mode::Fit { reserved } => (1, reserved),
             Mode::Prepaid => (2, 0),
+            Mode::TakeAll { max_wait } => (3, max_wait.as_micros()),
         };
         let ban_for = charge.ban_for.map_or(0, Span::as_micros);
         numbers.extend([charge.cost, mode, amount, ban_for, charge.dry_run.into()]);

@@ -105,6 +105,7 @@ fn random_charges<'a>(random: &mut Rng, tables: &'a [[TableHandle; 2]], tier: us
         let modes = [
             Mode::Take { max_wait: Span::ZERO },
             Mode::Take { max_wait: if rule < 2 { 12 * HOUR } else { Span::ZERO } },
+            Mode::TakeAll { max_wait: if rule < 2 { HOUR } else { Span::ZERO } },
             Mode::Fit { reserved: random.u64(..5) },
             Mode::Prepaid,
         ];

@@ -1,0 +1,81 @@
+//! A time for which an upstream has asked to be sent nothing.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use tokio::{sync::Mutex, time::sleep};
+
+use super::state::LimiterState;
+use crate::{
+    algorithm::{HOUR, Span, Timestamp},
+    request::{Client, Key, Pausing},
+    store::{ExpiringSet, Member},
+};
+
+const LONGEST: Span = HOUR;
+
+/// Clients that were told to come back at a pause's end do so within this, since `Retry-After` is rounded up.
+const AFTERMATH: Span = Span::from_secs(2);
+
+/// One upstream's pauses. The store has them, so they outlive a restart and reach other nodes.
+pub struct Pause {
+    paused: Arc<ExpiringSet>,
+    upstream: Member,
+    /// Held by the first request that waits. Tokio's mutex is fair, so they go on in their order.
+    front: Mutex<()>,
+    /// When the latest pause that this node has seen ends, in microseconds. The store forgets it then.
+    latest_end: AtomicU64,
+    state: Arc<LimiterState>,
+}
+
+impl Pause {
+    pub(super) fn new(paused: Arc<ExpiringSet>, upstream: Key, state: Arc<LimiterState>) -> Self {
+        Self { paused, upstream: Member::Key(upstream), front: Mutex::default(), latest_end: 0.into(), state }
+    }
+
+    /// `None` unless the upstream is paused.
+    pub fn remaining(&self, now: Timestamp) -> Option<Span> {
+        let remaining = self.paused.remaining(self.upstream, now)?;
+        self.latest_end.fetch_max((now + remaining).as_micros(), Relaxed);
+        Some(remaining)
+    }
+
+    /// Makes the pause last at least `span` from now, within a bound. Gives its length if that has started one.
+    pub fn extend(&self, span: Span, now: Timestamp) -> Option<Span> {
+        let before = self.paused.extend(self.upstream, span.min(LONGEST), now);
+        let after = self.remaining(now);
+        if before.is_none() { after } else { None }
+    }
+
+    /// Waits for the pause to end, if there is room to hold the request and that keeps `waited` within `max_wait`.
+    pub async fn wait(&self, client: Client, max_wait: Span, waited: &mut Span) -> Pausing {
+        let clock = self.state.clock;
+        let started = clock.now();
+        let deadline = started + (max_wait - *waited);
+        let remaining_in_time = || {
+            let now = clock.now();
+            self.remaining(now).filter(|&remaining| now + remaining <= deadline)
+        };
+        if remaining_in_time().is_some()
+            && let Some(_slot) = self.state.hold_limits.try_take(Some(client))
+        {
+            let wait = async {
+                let _front = self.front.lock().await;
+                // An answer that was still on its way can make the pause longer.
+                while let Some(remaining) = remaining_in_time() {
+                    sleep(remaining.into()).await;
+                }
+            };
+            self.state.shutdown.timeout_at(deadline, wait).await;
+            *waited = *waited + (clock.now() - started);
+        }
+        let now = clock.now();
+        match self.remaining(now) {
+            Some(remaining) => Pausing::TooLong(remaining),
+            None if now < Timestamp::from_micros(self.latest_end.load(Relaxed)) + AFTERMATH => Pausing::JustEnded,
+            None => Pausing::Possible,
+        }
+    }
+}
