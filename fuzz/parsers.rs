@@ -12,8 +12,9 @@ static PROPERTY: LazyLock<fn(&[u8]) -> bool> = LazyLock::new(|| match std::env::
     Ok("forwarded") => fuzz::forwarded,
     Ok("target") => fuzz::target,
     Ok("log_line") => fuzz::log_line,
+    Ok("cost") => fuzz::cost,
     Ok("state") => fuzz::state,
-    _ => panic!("set PARSER to rate, path, forwarded, target, log_line or state"),
+    _ => panic!("set PARSER to rate, path, forwarded, target, log_line, cost or state"),
 });
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

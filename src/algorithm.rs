@@ -4,6 +4,7 @@
 //! with waiting) and a fixed window (a clock that moves a period at a time) are all a [`Bucket`].
 //! A sliding window is a [`Window`].
 
+mod bandwidth;
 mod bucket;
 mod rate;
 #[cfg(test)]
@@ -13,6 +14,7 @@ mod window;
 
 use serde::{Deserialize, Serialize};
 
+pub use bandwidth::Bandwidth;
 pub use bucket::Bucket;
 pub use rate::{Rate, in_words, parse_span};
 pub use time::{DAY, HOUR, MICROSECOND, MILLISECOND, MINUTE, Offset, SECOND, SharedOffset, Span, Timestamp};

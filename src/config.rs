@@ -1,5 +1,6 @@
 //! From TOML to checked, typed values. Every mistake is reported with its place.
 
+mod bandwidth;
 mod budget;
 mod challenge;
 mod client;
@@ -27,6 +28,7 @@ mod schema;
 #[cfg(feature = "proxy")]
 mod serving;
 mod shape;
+mod size;
 mod source;
 mod store;
 #[cfg(all(test, feature = "proxy"))]
@@ -42,7 +44,7 @@ use std::path::{Path, PathBuf};
 
 #[cfg(feature = "redis")]
 pub use self::redis::{Login, OnError, RedisConfig, Topology};
-pub use budget::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging};
+pub use budget::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging, CostSource};
 pub use challenge::{Challenge, FORM_PLACEHOLDER};
 use lists::List;
 pub use mistake::ConfigError;
@@ -97,6 +99,15 @@ pub struct Queue {
     pub challenge: bool,
 }
 
+/// When an upstream's place is freed, and `app_time` stops counting.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Streams {
+    /// At the end of the answer, or earlier if it is a stream or its client is slow.
+    Release,
+    /// Only at the end of the answer.
+    Hold,
+}
+
 impl Policy {
     /// What the keys of rules and queues are read from.
     pub fn key_inputs(&self) -> impl Iterator<Item = Input> {
@@ -135,6 +146,9 @@ impl Origin {
             let rules = file.get("rule").map(|rules| rules.entries()).unwrap_or_default();
             for setting in rules.iter().filter_map(|rule| rule.child("challenge")) {
                 setting.reject("`challenge` does not apply here: only the proxy can serve the check page");
+            }
+            for setting in rules.iter().filter_map(|rule| rule.child("bandwidth")) {
+                setting.reject("`bandwidth` does not apply here: only the proxy can slow uploads and WebSockets");
             }
             require_a_rule(file, "");
             read_policy(file, client::read(file).0, databases::read(file), &RouteNames::new(), Vec::new())

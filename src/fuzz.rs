@@ -9,7 +9,7 @@ use percent_encoding::percent_decode_str;
 use crate::{
     algorithm::{Bucket, Meter, Rate, Span, Timestamp, Usage},
     config::Origin,
-    limiter::Limiter,
+    limiter::{CostReader, FieldTree, Limiter},
     proxy::requests_in,
     replay::LineReader,
     request::{ClientPolicy, PathPattern, Readings, parse_ranges},
@@ -46,6 +46,28 @@ pub fn path(input: &[u8]) -> bool {
     }
     readings.climbs();
     true
+}
+
+/// An answer costs the same however its body is cut. The input is the size of the parts, in a byte, and the body.
+pub fn cost(input: &[u8]) -> bool {
+    let Some((&size, body)) = input.split_first() else { return false };
+    let fields = FieldTree::new(&["usage.total_tokens".into(), "n".into()]);
+    let mut states_cost = false;
+    for content_type in ["application/json", "text/event-stream"] {
+        let headers = HeaderMap::from_iter([(http::header::CONTENT_TYPE, HeaderValue::from_static(content_type))]);
+        let read = |size| {
+            let mut reader = CostReader::new(&fields, &headers);
+            for part in body.chunks(size) {
+                reader.read(&fields, part);
+            }
+            reader.finish();
+            (reader.stated(), reader.cost(1, false))
+        };
+        let whole = read(usize::MAX);
+        assert_eq!(read(usize::from(size % 16) + 1), whole);
+        states_cost |= whole.0.is_some();
+    }
+    states_cost
 }
 
 /// Nothing that a client writes displaces the entry that a trusted proxy appends.
@@ -235,6 +257,17 @@ mod tests {
                 b"GET /` HTTP/1.1\r\n\r\nGET / HTTP/1.1\r\nA: \0GET /< HTTP/1.1\r\nB: \0<\r\n\r\n",
                 b"PUT /< HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n9\r\n\0GET /< HT\r\n0\r\n\r\n\0GET /> HTTP/1.1\n\n",
                 b"GET /< HTTP/1.1\n\n\0DELETE / HTTP/1.1\nContent-Length: 17\n\n\0GET /< HTTP/1.1\n\n\0GET / HTTP/1.1\n\n",
+            ],
+        );
+    }
+
+    #[test]
+    fn costs() {
+        check(
+            cost,
+            &[
+                br#"0{"a":[{"n":"\"}"}],"usage":{"total_tokens":21},"n":1.5e1} {"message":{"n":2}}"#,
+                b"3: ping\r\n\r\ndata: {\"a\":1}\n\nevent: b\ndata: {\"n\":\ndata: 5}\n\ndata: {}\n\ndata: [DONE]\n\ndata: x\n\n",
             ],
         );
     }

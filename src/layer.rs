@@ -20,8 +20,9 @@ use tower_service::Service;
 
 use crate::{
     ConfigError,
-    config::{Location, Origin, Policy},
-    limiter::{Limiter, Maintenance, Reply, Ticket},
+    config::{Location, Origin, Policy, Streams},
+    limiter::{AppWork, Limiter, Maintenance, Reply, Ticket},
+    store::Clock,
 };
 
 /// Applies Penstock's rules to a service. Clones share one set of counts.
@@ -128,15 +129,20 @@ where
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let Self { mut inner, layer } = self.clone();
         Box::pin(async move {
-            let (head, body) = request.into_parts();
+            let clock = layer.limiter.clock();
+            let (mut head, body) = request.into_parts();
             let mut ticket = match layer.admit(&head).await {
                 Ok(ticket) => ticket,
                 Err(response) => {
-                    return Ok(response.map(|body| ResponseBody { body: Either::Right(body.into()), ticket: None }));
+                    return Ok(response.map(|body| ResponseBody {
+                        body: Either::Right(body.into()),
+                        ticket: None,
+                        clock,
+                    }));
                 }
             };
             std::future::poll_fn(|cx| inner.poll_ready(cx)).await?;
-            let clock = layer.limiter.clock();
+            ticket.amend_request(&mut head.headers);
             let follow = ticket.must_follow();
             let work = async move {
                 ticket.on_send(clock.now());
@@ -151,8 +157,12 @@ where
                 );
                 settled.await;
                 let mut response = result.unwrap_or_else(|panic| resume_unwind(panic))?;
-                ticket.amend_response(response.headers_mut(), clock.now());
-                Ok(response.map(|body| ResponseBody { body: Either::Left(body), ticket: Some(ticket) }))
+                let now = clock.now();
+                ticket.amend_response(response.headers_mut(), now);
+                if ticket.needs_body() {
+                    ticket.watch_work(AppWork::new(&response, Streams::Release, clock, now));
+                }
+                Ok(response.map(|body| ResponseBody { body: Either::Left(body), ticket: Some(ticket), clock }))
             };
             if !follow {
                 return work.await;
@@ -174,6 +184,7 @@ pin_project_lite::pin_project! {
         #[pin]
         body: Either<B, Full<Bytes>>,
         ticket: Option<Ticket>,
+        clock: Clock,
     }
 }
 
@@ -182,10 +193,20 @@ impl<B: Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>
     type Error = Box<dyn std::error::Error + Send + Sync>;
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        let this = self.project();
-        let next = ready!(this.body.poll_frame(cx));
-        if let Some(ticket) = this.ticket {
-            ticket.on_frame(&next);
+        let mut this = self.project();
+        let Some(ticket) = this.ticket.as_mut().filter(|ticket| !ticket.is_empty()) else {
+            return this.body.poll_frame(cx);
+        };
+        ticket.on_poll();
+        let next = ready!(this.body.as_mut().poll_frame(cx));
+        if let Some(Ok(frame)) = &next
+            && let Some(data) = frame.data_ref()
+        {
+            ticket.on_data(data);
+        }
+        if next.as_ref().is_none_or(|frame| frame.is_ok() && this.body.is_end_stream()) {
+            ticket.on_body_end(this.clock.now());
+            *this.ticket = None;
         }
         Poll::Ready(next)
     }

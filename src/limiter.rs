@@ -9,10 +9,14 @@
 
 mod admission;
 mod admit;
+mod answer;
+mod app_work;
+mod bandwidth;
 mod bans;
 mod challenge;
 mod claim;
 mod client_counts;
+mod cost;
 mod decision;
 mod hold_limits;
 mod in_flight;
@@ -24,6 +28,7 @@ mod permit;
 mod quota;
 mod regulars;
 mod rejection;
+mod reply;
 mod response;
 mod rule;
 mod ruleset;
@@ -35,9 +40,13 @@ mod tests;
 mod ticket;
 
 pub use admission::{Attempt, Stage, Verdict, Waiter};
+pub use app_work::AppWork;
+pub use bandwidth::{BandwidthTable, Direction, Pacer, Transfer};
 pub use challenge::{ActiveChallenge, FORM_PATH, MAX_FORM, NoPass, PASSES, PageRequest, Submission};
 pub use claim::{Claim, Claims, NoClaim};
 pub use client_counts::{ClientCountGuard, ClientCounts};
+#[cfg(any(test, fuzzing))]
+pub use cost::{CostReader, FieldTree};
 pub use decision::{Decision, RuleDecision};
 pub use in_flight::WaitQueue;
 pub use maintenance::Maintenance;
@@ -45,7 +54,8 @@ pub use outcome::Outcome;
 pub use pause::Pause;
 pub use regulars::Regulars;
 pub use rejection::{BAN, PAUSE};
+pub use reply::Reply;
 pub use response::go_duration;
 pub use rule::ActiveRule;
 pub use ruleset::{Limiter, max_clients};
-pub use ticket::{Reply, Ticket};
+pub use ticket::Ticket;

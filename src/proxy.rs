@@ -9,11 +9,13 @@
 
 mod access;
 mod capacity;
+mod download;
 mod downstream;
 mod error;
 mod error_format;
 mod exchange;
 mod generation;
+mod open_streams;
 mod pass_form;
 mod proxy_hint;
 mod read_limit;

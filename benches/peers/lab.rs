@@ -253,7 +253,12 @@ pub fn median(mut values: Vec<f64>) -> f64 {
 /// Measures each subject in turn, round after round. Prints the medians, and the median of the first
 /// subject's ratio to the best other in the same round.
 pub fn compare(subjects: &[Subject], unit: &str, measure: impl Fn(&Subject) -> f64) {
-    let rounds: Vec<Vec<f64>> = (0..=ROUNDS).map(|_| subjects.iter().map(&measure).collect()).skip(1).collect();
+    compare_in(ROUNDS, subjects, unit, measure);
+}
+
+/// As [`compare`], for a measure that is too slow for so many rounds.
+pub fn compare_in(rounds: usize, subjects: &[Subject], unit: &str, measure: impl Fn(&Subject) -> f64) {
+    let rounds: Vec<Vec<f64>> = (0..=rounds).map(|_| subjects.iter().map(&measure).collect()).skip(1).collect();
     let medians: Vec<_> =
         (0..subjects.len()).map(|index| median(rounds.iter().map(|round| round[index]).collect())).collect();
     subjects.iter().zip(&medians).for_each(|(subject, value)| println!("  {:24}{value:9.1} {unit}", subject.name));

@@ -13,6 +13,7 @@ mod others;
 mod overload;
 mod requests;
 mod state;
+mod streams;
 #[expect(unused, reason = "the tests use the rest")]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -21,7 +22,7 @@ use lab::Lab;
 
 type Row = fn(&Lab);
 
-const ROWS: [(&str, Row); 33] = [
+const ROWS: [(&str, Row); 38] = [
     ("forwarded", requests::forwarded),
     ("refused", requests::refused),
     ("instructions", instructions::per_request),
@@ -54,6 +55,11 @@ const ROWS: [(&str, Row); 33] = [
     ("wordpress", overload::wordpress),
     ("new-addresses", overload::new_addresses),
     ("check-page", overload::check_page),
+    ("sandbox", streams::sandbox),
+    ("slots", streams::slots),
+    ("shared-bandwidth", streams::shared_bandwidth),
+    ("slowed", streams::slowed),
+    ("cost-field", streams::cost_field),
     ("replay", others::replay),
 ];
 

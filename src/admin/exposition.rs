@@ -68,18 +68,18 @@ pub fn render(shared: &Shared, generation: &Generation) -> String {
         Outcome::OF_RULES.map(labels).into_iter().zip(rule.stats.totals())
     });
     page.family("decisions_total", "counter", "Decisions, by rule and outcome.", decisions);
-    let tables = || rules.iter().map(|rule| (format!("{{rule=\"{}\"}}", rule.name()), &rule.table));
+    let by_rule = || rules.iter().map(|rule| (format!("{{rule=\"{}\"}}", rule.name()), rule));
     page.family(
         "keys",
         "gauge",
         "Keys that a rule remembers on this node.",
-        tables().map(|(labels, table)| (labels, table.keys())),
+        by_rule().map(|(labels, rule)| (labels, rule.keys())),
     );
     page.family(
         "evictions_total",
         "counter",
         "Keys forgotten early, at max_keys.",
-        tables().map(|(labels, table)| (labels, table.evictions())),
+        by_rule().map(|(labels, rule)| (labels, rule.table.evictions())),
     );
     let site_bans =
         rules.iter().filter_map(|rule| Some((format!("{{rule=\"{}\"}}", rule.name()), rule.site_bans.as_ref()?.len())));

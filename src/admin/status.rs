@@ -89,7 +89,7 @@ fn rule_status(rule: &ActiveRule, now: Timestamp) -> RuleStatus {
         held,
         refused,
         would_refuse,
-        keys: rule.table.keys(),
+        keys: rule.keys(),
         most_refused: listed.collect(),
         site_ban_count: rule.site_bans.as_ref().map_or(0, |bans| bans.len()),
         site_bans: bans(rule.banned_networks(LISTED, now)),

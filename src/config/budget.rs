@@ -1,6 +1,6 @@
 //! A `limit` or `app_time` rule's numbers, once they are read and checked.
 
-use std::{collections::HashSet, net::IpAddr, ops::RangeInclusive, sync::Arc};
+use std::{collections::HashSet, fmt, net::IpAddr, ops::RangeInclusive, sync::Arc};
 
 use http::HeaderName;
 
@@ -72,20 +72,49 @@ impl Algorithm {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Charging {
     OnArrival,
-    /// At the response head, if its status is listed or none is, for the cost that `header` states.
+    /// If the answer's status is listed or none is, for the cost that it states.
     OnAnswer {
         statuses: Vec<RangeInclusive<u16>>,
-        header: Option<HeaderName>,
+        source: Option<CostSource>,
     },
     AppTime,
 }
 
+/// Where an answer may state its cost.
+#[derive(Clone, Debug, PartialEq)]
+pub enum CostSource {
+    Header(HeaderName),
+    /// Dotted paths to numbers in its JSON, which are summed.
+    Fields(Vec<String>),
+}
+
+impl fmt::Display for CostSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Header(name) => write!(f, "the {name} header"),
+            Self::Fields(paths) if paths.len() == 1 => write!(f, "the field {}", paths[0]),
+            Self::Fields(paths) => write!(f, "the fields {}", paths.join(" + ")),
+        }
+    }
+}
+
 impl Budget {
+    /// A leaky bucket always is, since that gives the turn. If the answer states more, that is charged then.
+    pub fn is_charged_on_arrival(&self) -> bool {
+        self.charging == Charging::OnArrival || self.algorithm == Algorithm::LeakyBucket
+    }
+
+    pub fn cost_source(&self) -> Option<&CostSource> {
+        if let Charging::OnAnswer { source, .. } = &self.charging { source.as_ref() } else { None }
+    }
+
     /// The highest cost of any reading of the path.
     pub fn cost_of(&self, path: &Readings<'_>) -> u64 {
         let cost =
             |reading| self.path_costs.iter().find(|(pattern, _)| pattern.matches(reading, true)).map(|&(_, cost)| cost);
-        path.iter().map(|reading| cost(reading).unwrap_or(self.cost)).max().unwrap_or(self.cost)
+        let highest = path.iter().map(|reading| cost(reading).unwrap_or(self.cost)).max().unwrap_or(self.cost);
+        // Under a leaky bucket, a request whose cost is not yet known takes a turn.
+        if highest == 0 && self.is_charged_on_arrival() && self.cost_source().is_some() { 1 } else { highest }
     }
 
     /// The index of the tier that lists the key's first value or, failing that, the client's address.

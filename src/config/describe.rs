@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Write};
 
+use bytesize::ByteSize;
+
 use super::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Challenge, Charging, Kind, Rule};
 use crate::{
     algorithm::{MILLISECOND, Meter, in_words},
@@ -19,6 +21,16 @@ impl fmt::Display for Rule {
         match &self.kind {
             Kind::Budget(budget) => write!(f, "{} {whom}, on ", budget.say(&budget.allowance))?,
             Kind::Places { count, .. } => write!(f, "{count} at once {whom}, on ")?,
+            Kind::Bandwidth(bandwidth) => {
+                let [bytes, burst] =
+                    [bandwidth.bytes, bandwidth.bytes_in(bandwidth.burst)].map(|bytes| ByteSize(bytes).display().si());
+                let period = in_words(bandwidth.period);
+                write!(
+                    f,
+                    "{bytes} every {} in each direction (burst {burst}) {whom}, on ",
+                    period.trim_start_matches("1 ")
+                )?
+            }
             Kind::Deny => f.write_str("denies ")?,
         }
         f.write_str(&if self.matches.is_empty() { "all requests".into() } else { any_of(&self.matches) })?;
@@ -81,7 +93,7 @@ impl Budget {
     }
 
     fn write_details(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Charging::OnAnswer { statuses, header } = &self.charging {
+        if let Charging::OnAnswer { statuses, source } = &self.charging {
             let name = |range: &std::ops::RangeInclusive<u16>| match range.start() {
                 one if one == range.end() => one.to_string(),
                 first => format!("{}xx", first / 100),
@@ -89,17 +101,26 @@ impl Budget {
             if !statuses.is_empty() {
                 write!(f, " Counts only answers {}.", statuses.iter().map(name).collect::<Vec<_>>().join(", "))?;
             }
-            header.iter().try_for_each(|header| write!(f, " The app may state the cost in {header}."))?;
-            let least_cost = self.path_costs.iter().map(|&(_, cost)| cost).fold(self.cost, u64::min);
-            if let Some(most) = self.allowance.meter.size().checked_div(least_cost) {
-                write!(
-                    f,
-                    " A request reserves its cost until it is answered, so a key has at most {most} in flight; the rest wait up to {}.",
-                    in_words(self.allowance.max_wait)
-                )?;
+            if let Some(source) = source {
+                write!(f, " The app may state the cost in {source}.")?;
             }
-        } else if !self.allowance.max_wait.is_zero() {
-            write!(f, " Holds a request up to {}.", in_words(self.allowance.max_wait / MILLISECOND * MILLISECOND))?;
+        }
+        let max_wait = self.allowance.max_wait;
+        let least_cost = self.path_costs.iter().map(|&(_, cost)| cost).fold(self.cost, u64::min);
+        if self.is_charged_on_arrival() {
+            if !max_wait.is_zero() {
+                write!(f, " Holds a request up to {}.", in_words(max_wait / MILLISECOND * MILLISECOND))?;
+            }
+        } else if let Some(most) = self.allowance.meter.size().checked_div(least_cost) {
+            write!(
+                f,
+                " A request reserves its cost until it is answered, so a key has at most {most} in flight; the rest wait up to {}.",
+                in_words(max_wait)
+            )?;
+        } else if self.cost_source().is_some() {
+            f.write_str(
+                " A request that costs 0 reserves nothing, so any number can be in flight while a token is left.",
+            )?;
         }
         if self.cost > 1 {
             write!(f, " A request costs {}.", self.cost)?;

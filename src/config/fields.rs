@@ -91,6 +91,11 @@ pub(super) const UPSTREAM: &[Field] = &[
     field("max_wait", Text, "The longest time in that queue, and the longest wait for a pause. Default \"10s\"."),
     field("fair_by", TEXTS, "Any key: who counts as one client in that queue. Default \"ip\"."),
     field("challenge", Boolean, "Give browsers that wait or are shed the check page. Default false."),
+    field(
+        "streams",
+        Choice(&["release", "hold"]),
+        "Whether streams and slow readers free their place early. Default \"release\".",
+    ),
     field("obey_retry_after", Boolean, "Send nothing for as long as a 429 or 503 from it asks. Default false."),
 ];
 
@@ -136,18 +141,24 @@ pub(super) const RULE: &[Field] = &[
     field("limit", Text, "A rate, such as \"100/min\" or \"5/15min\"."),
     field("concurrency", Integer, "Requests in flight for each key."),
     field("app_time", Text, "A budget of the app's time, such as \"10s/min\"."),
+    field("bandwidth", Text, "A speed for each key's bodies and WebSockets, such as \"1MB/s\"."),
     field("deny", Boolean, "Answer 403."),
     field(
         "algorithm",
         Choice(&["token-bucket", "leaky-bucket", "fixed-window", "sliding-window"]),
         "Default: a token bucket, or a sliding window for periods over a minute.",
     ),
-    field("burst", Integer, "A token bucket's size. Default: the limit's count."),
+    field(
+        "burst",
+        Either(&Integer, &Text),
+        "A token bucket's size, by default the limit's count. For `bandwidth`, such as \"1MB\".",
+    ),
     field("quantum", Integer, "Tokens arrive this many at a time. Default 1."),
     field("max_wait", Text, "Hold a request up to this long instead of refusing it."),
     field("queue", Integer, "The same as `max_wait`, as a number of intervals."),
     field("cost", Either(&Integer, &Named(&Integer)), "One number, or numbers by path. Default 1."),
     field("cost_header", Text, "A header in which the app's answer states the real cost."),
+    field("cost_field", TEXTS, "A field of the app's JSON that states the real cost, or a list to sum."),
     field(
         "count_status",
         List(&Either(&Integer, &Text)),

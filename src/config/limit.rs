@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::{
-    budget::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging},
+    budget::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging, CostSource},
     matcher::header_name,
     node::{Node, Section},
     shape::{MAX_NUMBER, Shape},
@@ -16,10 +16,11 @@ use crate::{
 
 pub(super) fn read_limit(table: &Section<'_>, limit: Node<'_>, key: &KeySpec) -> Option<Budget> {
     let rate = limit.parse::<Rate>();
-    let (path_costs, cost) = table.read("cost", costs).unwrap_or((Vec::new(), 1));
+    let states_cost = table.has("cost_header") || table.has("cost_field");
+    let (path_costs, cost) = table.read("cost", |node| costs(node, states_cost)).unwrap_or((Vec::new(), 1));
     let statuses = table.read("count_status", |node| node.each(|item| item.with(status_range))).unwrap_or_default();
-    let header = table.read("cost_header", |node| node.with(header_name));
-    let settles = table.has("count_status") || table.has("cost_header");
+    let source = cost_source(table);
+    let depends_on_answer = table.has("count_status") || states_cost;
     let named =
         table.read("algorithm", |node| node.choice(&Algorithm::ALL.map(|algorithm| (algorithm.name(), algorithm))));
     let shape = Shape {
@@ -27,7 +28,7 @@ pub(super) fn read_limit(table: &Section<'_>, limit: Node<'_>, key: &KeySpec) ->
         quantum: table.read("quantum", |node| node.integer(1..=MAX_NUMBER)).unwrap_or(1),
         max_wait: table.read("max_wait", |node| node.span()),
         queue: table.read("queue", |node| node.integer(0..=1_000_000)),
-        settles,
+        settles: depends_on_answer && named != Some(Algorithm::LeakyBucket),
         highest_cost: path_costs.iter().map(|&(_, cost)| cost).fold(cost, u64::max),
     };
     forbid_misfits(table, &shape);
@@ -41,7 +42,7 @@ pub(super) fn read_limit(table: &Section<'_>, limit: Node<'_>, key: &KeySpec) ->
         tiers,
         path_costs,
         cost,
-        charging: if settles { Charging::OnAnswer { statuses, header } } else { Charging::OnArrival },
+        charging: if depends_on_answer { Charging::OnAnswer { statuses, source } } else { Charging::OnArrival },
         ban_for,
         quota_headers: quota_headers.unwrap_or(false),
     })
@@ -73,7 +74,7 @@ pub(super) fn read_app_time(table: &Section<'_>, node: Node<'_>, key: &KeySpec) 
 fn default_algorithm(table: &Section<'_>, rate: Option<Rate>) -> Algorithm {
     let tiers = table.get("tier").map(|tiers| tiers.entries()).unwrap_or_default();
     let bucket_setting = ["burst", "quantum", "queue", "cost_header"].iter().any(|name| table.has(name))
-        || (table.has("max_wait") && !table.has("count_status"))
+        || (table.has("max_wait") && !table.has("count_status") && !table.has("cost_field"))
         || tiers.iter().any(|tier| tier.child("burst").is_some());
     let tier_rates = tiers.iter().filter_map(|tier| tier.child("limit")?.text()?.parse::<Rate>().ok());
     let is_quota = tier_rates.chain(rate).any(|rate| rate.period > MINUTE);
@@ -88,9 +89,6 @@ fn forbid_misfits(table: &Section<'_>, shape: &Shape) {
             &["queue"],
             "a rule that charges by the answer holds no turns; `max_wait` bounds its wait for other answers",
         );
-    }
-    if shape.algorithm != Algorithm::TokenBucket {
-        table.forbid(&["cost_header"], "it needs a token bucket, which can go into debt");
     }
     match shape.algorithm {
         Algorithm::LeakyBucket => {
@@ -113,9 +111,38 @@ fn ban_for(table: &Section<'_>, key: &KeySpec) -> Option<Span> {
     table.read("ban_for", |node| node.positive_span())
 }
 
-fn costs(node: Node<'_>) -> Option<(Vec<(PathPattern, u64)>, u64)> {
+fn cost_source(table: &Section<'_>) -> Option<CostSource> {
+    if table.has("cost_header") {
+        table.forbid(&["cost_field"], "the cost is read from `cost_header` already; keep one of them");
+        return table.read("cost_header", |node| node.with(header_name)).map(CostSource::Header);
+    }
+    let node = table.get("cost_field")?;
+    let paths = node.each(|item| item.with(field_path))?;
+    let is_repeated = |(index, path): (usize, &String)| paths[..index].contains(path);
+    node.require(!paths.iter().enumerate().any(is_repeated), "a field is listed twice, and would count twice")?;
+    Some(CostSource::Fields(paths))
+}
+
+fn field_path(text: &str) -> Result<String, &'static str> {
+    let is_name = |name: &str| {
+        !name.is_empty() && name.chars().all(|letter| letter.is_alphanumeric() || matches!(letter, '_' | '-' | '@'))
+    };
+    let path = text.trim();
+    let path = path.strip_prefix("$.").or(path.strip_prefix('.')).unwrap_or(path);
+    if path.split('.').any(|name| name.parse::<u64>().is_ok()) || path.contains('[') {
+        Err("a field inside a JSON array cannot be read")
+    } else if path.split('.').all(is_name) {
+        Ok(path.into())
+    } else {
+        Err("a field is names joined by dots, such as \"usage.total_tokens\". To sum several, write a list")
+    }
+}
+
+/// A rule whose every request costs nothing would do nothing, unless answers state their cost.
+fn costs(node: Node<'_>, states_cost: bool) -> Option<(Vec<(PathPattern, u64)>, u64)> {
     if !node.is_table() {
-        return Some((Vec::new(), node.integer(1..=MAX_NUMBER)?));
+        let least = if states_cost { 0 } else { 1 };
+        return Some((Vec::new(), node.integer(least..=MAX_NUMBER)?));
     }
     let entry =
         |entry: Node<'_>| Some((entry.check(entry.name.parse::<PathPattern>())?, entry.integer(0..=MAX_NUMBER)?));

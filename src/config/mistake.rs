@@ -82,6 +82,8 @@ fn mask_secrets(text: &str) -> String {
         SIGNS.iter().any(|sign| text.to_lowercase().replace(' ', "").replace("_header", "").contains(sign))
     };
     let mut heading = "";
+    // Of an inline table that began on a line with a sign.
+    let mut open_braces = 0;
     let mask_line = |line| {
         let name =
             str::trim(line).strip_prefix('[').filter(|rest| rest.starts_with(|c: char| c.is_alphabetic() || c == '['));
@@ -89,9 +91,10 @@ fn mask_secrets(text: &str) -> String {
         // A line with no `=` goes on with a list, which may be of keys.
         let value = line.find('=').map_or(0, |equals| equals + 1);
         let matches_values = heading.contains(".header") || heading.contains(".query");
-        if name.is_some() || !(value == 0 || matches_values || signals(line) || signals(heading)) {
+        if name.is_some() || !(value == 0 || matches_values || open_braces > 0 || signals(line) || signals(heading)) {
             return line.to_owned();
         }
+        open_braces = (open_braces + line.matches('{').count()).saturating_sub(line.matches('}').count());
         let quoted = line.contains(['"', '\'']);
         let pieces = line[value..].split_inclusive(['"', '\'']).enumerate().map(|(index, piece)| {
             let inside = piece.trim_end_matches(['"', '\'', '\r', '\n']);

@@ -12,11 +12,11 @@ use http::{HeaderName, HeaderValue, Uri, header, uri::Authority};
 use rustls::{ClientConfig, pki_types::ServerName};
 
 use super::{
-    Listen, Queue, databases, fields,
+    Listen, Queue, Streams, databases, fields,
     matcher::{RouteNames, header_name},
     node::{Node, Section},
     refusal::header_value,
-    serving::parse_size,
+    size,
     trust::Trust,
 };
 use crate::{
@@ -50,6 +50,7 @@ pub struct Upstream {
     pub fair_by: KeySpec,
     /// Whether the queue shows the check page.
     pub challenge: bool,
+    pub streams: Streams,
     pub obey_retry_after: bool,
 }
 
@@ -112,6 +113,9 @@ impl fmt::Display for Route {
         if self.upstream.fair_by.0 != [KeyPart::Ip] {
             write!(f, ", shared fairly by {}", self.upstream.fair_by)?;
         }
+        if self.upstream.streams == Streams::Hold {
+            f.write_str(". Streams and slow readers count as the app's work until they end")?;
+        }
         if self.upstream.challenge {
             f.write_str(". When it is busy, browsers without a pass get the check page")?;
         }
@@ -146,11 +150,25 @@ pub(super) fn names(file: &Section<'_>) -> RouteNames {
     names
 }
 
-/// Whether any upstream has a `concurrency`, even one with a mistake.
-pub(super) fn any_has_concurrency(file: &Section<'_>) -> bool {
+/// Each upstream as it is written, even with a mistake.
+fn upstreams<'a>(file: &Section<'a>) -> impl Iterator<Item = Node<'a>> {
     let routes = file.get("route").map(|routes| routes.entries()).unwrap_or_default();
-    let mut upstreams = routes.iter().filter_map(|route| route.child("upstream")).chain(file.get("upstream"));
-    upstreams.any(|upstream| upstream.child("concurrency").is_some())
+    routes.into_iter().filter_map(|route| route.child("upstream")).chain(file.get("upstream"))
+}
+
+pub(super) fn any_has_concurrency(file: &Section<'_>) -> bool {
+    upstreams(file).any(|upstream| upstream.child("concurrency").is_some())
+}
+
+fn reject_unused_streams(file: &Section<'_>) {
+    let rules = file.get("rule").map(|rules| rules.entries()).unwrap_or_default();
+    if rules.iter().any(|rule| rule.child("app_time").is_some()) {
+        return;
+    }
+    let without_places = upstreams(file).filter(|upstream| upstream.child("concurrency").is_none());
+    for streams in without_places.filter_map(|upstream| upstream.child("streams")) {
+        streams.reject("`streams` has an effect only with `concurrency` here, or with an `app_time` rule");
+    }
 }
 
 /// `own` is where Penstock itself listens.
@@ -171,6 +189,7 @@ pub(super) fn read_all(file: &Section<'_>, own: &[Listen]) -> Vec<Route> {
         }
     }
     reject_duplicates(&routes);
+    reject_unused_streams(file);
     routes.into_iter().map(|(_, route)| route).collect()
 }
 
@@ -232,7 +251,7 @@ fn upstream(node: Node<'_>, own: &[Listen], trust: &Trust) -> Option<Upstream> {
         }
     }
     let max_body = |text: &str| {
-        parse_size(text).ok_or("a size is written as \"100MB\" or \"512KiB\"; for no bound, leave `max_body` out")
+        size::parse(text).ok_or("a size is written as \"100MB\" or \"512KiB\"; for no bound, leave `max_body` out")
     };
     Some(Upstream {
         tls: if secure { trust.client(node, field("ca"), None) } else { None },
@@ -246,6 +265,9 @@ fn upstream(node: Node<'_>, own: &[Listen], trust: &Trust) -> Option<Upstream> {
         max_wait: field("max_wait").and_then(|node| node.span()).unwrap_or(10 * SECOND),
         fair_by: field("fair_by").and_then(databases::key).unwrap_or(KeySpec(vec![KeyPart::Ip])),
         challenge: field("challenge").and_then(|node| node.boolean()).unwrap_or(false),
+        streams: field("streams")
+            .and_then(|node| node.choice(&[("release", Streams::Release), ("hold", Streams::Hold)]))
+            .unwrap_or(Streams::Release),
         obey_retry_after,
         members: members?,
     })

@@ -3,13 +3,13 @@
 use http::HeaderName;
 
 use super::{
-    APP_TIME_TOKEN, Budget, Charging, Refusal, databases, fields, limit,
+    APP_TIME_TOKEN, Budget, Charging, CostSource, Refusal, bandwidth, databases, fields, limit,
     matcher::{self, RouteNames},
     node::{Node, Section},
     refusal,
 };
 use crate::{
-    algorithm::{MILLISECOND, Span},
+    algorithm::{Bandwidth, MILLISECOND, Span},
     request::{Facts, KeyPart, KeySpec, Matcher, Needs, OnMissingKey, Quantifier},
 };
 
@@ -39,6 +39,7 @@ pub enum Kind {
         count: u64,
         max_wait: Span,
     },
+    Bandwidth(Bandwidth),
     Deny,
 }
 
@@ -51,8 +52,8 @@ impl Rule {
     pub fn counts_requests_in_flight(&self) -> bool {
         match &self.kind {
             Kind::Places { .. } => true,
-            Kind::Budget(budget) => budget.charging != Charging::OnArrival,
-            Kind::Deny => false,
+            Kind::Budget(budget) => !budget.is_charged_on_arrival(),
+            Kind::Bandwidth(_) | Kind::Deny => false,
         }
     }
 
@@ -67,10 +68,15 @@ impl Rule {
 
     /// The header in which the app's answer may state the cost.
     pub fn cost_header(&self) -> Option<&HeaderName> {
-        match &self.budget()?.charging {
-            Charging::OnAnswer { header, .. } => header.as_ref(),
-            Charging::OnArrival | Charging::AppTime => None,
-        }
+        if let CostSource::Header(name) = self.cost_source()? { Some(name) } else { None }
+    }
+
+    pub fn cost_source(&self) -> Option<&CostSource> {
+        self.budget()?.cost_source()
+    }
+
+    pub fn counts_app_time(&self) -> bool {
+        self.budget().is_some_and(|budget| budget.charging == Charging::AppTime)
     }
 
     /// Whether `match` holds for some reading of the request.
@@ -88,6 +94,7 @@ impl Rule {
         match self.budget().map(|budget| &budget.charging) {
             None => ("places", 1),
             Some(Charging::AppTime) => ("milliseconds", MILLISECOND / APP_TIME_TOKEN),
+            Some(Charging::OnAnswer { source: Some(CostSource::Fields(_)), .. }) => ("tokens", 1),
             Some(_) => ("requests", 1),
         }
     }
@@ -127,8 +134,8 @@ pub(super) fn read(node: Node<'_>, shared: &Refusal, routes: &RouteNames) -> Opt
     };
     let kind = if let Some(limit) = table.get("limit") {
         table.forbid(
-            &["concurrency", "app_time", "deny"],
-            "a rule has one of limit, concurrency, app_time and deny; write two rules",
+            &["concurrency", "app_time", "bandwidth", "deny"],
+            "a rule has one of limit, concurrency, app_time, bandwidth and deny; write two rules",
         );
         limit::read_limit(&table, limit, &key).map(|budget| Kind::Budget(budget.into()))
     } else if let Some(app_time) = table.get("app_time") {
@@ -144,6 +151,12 @@ pub(super) fn read(node: Node<'_>, shared: &Refusal, routes: &RouteNames) -> Opt
         );
         let max_wait = table.read("max_wait", |node| node.span()).unwrap_or_default();
         count.integer(1..=1_000_000_000).map(|count| Kind::Places { count, max_wait })
+    } else if let Some(speed) = table.get("bandwidth") {
+        table.allow_only(
+            &["match", "except", "bandwidth", "burst", "key", "on_missing_key"],
+            "a `bandwidth` rule slows bytes down, and refuses nothing",
+        );
+        bandwidth::read(&table, speed).map(Kind::Bandwidth)
     } else if let Some(deny) = table.get("deny") {
         only(&["deny", "ban_for", "ban_scope"], "a `deny` rule counts nothing");
         if challenge {
@@ -157,7 +170,7 @@ pub(super) fn read(node: Node<'_>, shared: &Refusal, routes: &RouteNames) -> Opt
         deny.require(deny.boolean()?, "`deny = false` does nothing: remove the rule, or try it with `dry_run = true`")
             .map(|()| Kind::Deny)
     } else {
-        table.reject("this rule does nothing: give it a `limit`, `concurrency`, `app_time` or `deny`");
+        table.reject("this rule does nothing: give it a `limit`, `concurrency`, `app_time`, `bandwidth` or `deny`");
         None
     };
 

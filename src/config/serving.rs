@@ -8,12 +8,12 @@ use std::{
     time::Duration,
 };
 
-use bytesize::ByteSize;
 use tracing::Level;
 
 use super::{
     fields,
     node::{Node, Section},
+    size,
 };
 
 /// Where a proxy listens: all that commands need in order to find it.
@@ -117,13 +117,9 @@ impl Default for Log {
 }
 
 /// A number of bytes above zero.
-pub(super) fn parse_size(text: &str) -> Option<u64> {
-    text.replace('_', "").parse::<ByteSize>().ok().map(|size| size.as_u64()).filter(|&bytes| bytes > 0)
-}
-
 pub(super) fn max_memory(node: Node<'_>) -> Option<usize> {
     const LEAST: u64 = 32_000_000;
-    let bytes = node.with(|text| parse_size(text).ok_or("a size is written as \"256MB\" or \"1GiB\""))?;
+    let bytes = node.with(|text| size::parse(text).ok_or("a size is written as \"256MB\" or \"1GiB\""))?;
     node.require(bytes >= LEAST, format!("this is {bytes} bytes, and `max_memory` is at least \"32MB\""))?;
     Some(bytes.try_into().unwrap_or(usize::MAX))
 }

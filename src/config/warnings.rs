@@ -109,8 +109,13 @@ fn counts_guesses(budget: &Budget) -> bool {
 fn covers(guard: &Rule, rule: &Rule) -> bool {
     let within = |inner: &Matcher, outer: &Matcher| {
         let beneath = |path: &_| outer.paths.iter().any(|above| above.matches(&ToString::to_string(path), true));
-        let only_paths = *outer == Matcher { paths: outer.paths.clone(), ..Matcher::default() };
-        inner == outer || (only_paths && !inner.paths.is_empty() && inner.paths.iter().all(beneath))
+        let has_paths_within = !inner.paths.is_empty() && inner.paths.iter().all(beneath);
+        let has_routes_within = !inner.routes.is_empty() && inner.routes.iter().all(|name| outer.routes.contains(name));
+        let only = Matcher { paths: outer.paths.clone(), routes: outer.routes.clone(), ..Matcher::default() };
+        inner == outer
+            || (*outer == only
+                && (outer.paths.is_empty() || has_paths_within)
+                && (outer.routes.is_empty() || has_routes_within))
     };
     let all_within = rule.matches.iter().all(|inner| guard.matches.iter().any(|outer| within(inner, outer)));
     let excepts_no_more = guard.excepts.iter().all(|except| rule.excepts.contains(except));

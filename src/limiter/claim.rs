@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     algorithm::{MINUTE, Span, Timestamp},
-    config::{Charging, Kind},
+    config::{Budget, Kind},
     request::{Facts, Identity, Key, KeyError, OnMissingKey, Pausing},
     store::{Charge, CheckResult, CheckStatus, Mode, Undo},
 };
@@ -161,12 +161,12 @@ impl<'a> Claim<'a> {
         match &self.rule.config.kind {
             Kind::Places { max_wait, .. } => *max_wait,
             Kind::Budget(budget) => budget.allowance_in(self.tier).map_or(Span::ZERO, |allowance| allowance.max_wait),
-            Kind::Deny => Span::ZERO,
+            Kind::Bandwidth(_) | Kind::Deny => Span::ZERO,
         }
     }
 
     fn is_charged_on_arrival(&self) -> bool {
-        self.rule.config.budget().is_some_and(|budget| budget.charging == Charging::OnArrival)
+        self.rule.config.budget().is_some_and(Budget::is_charged_on_arrival)
     }
 
     /// Whether the rule can give the request a later turn, and hold it until then.
@@ -227,6 +227,7 @@ impl<'a> Claim<'a> {
                 }
                 None => self.result.status = CheckStatus::Blocked,
             },
+            Kind::Bandwidth(_) => self.permit = Some(self.permit_of(PermitKind::Spent)),
             Kind::Budget(_) if !self.is_counted() => {}
             Kind::Budget(_) if !self.is_charged_on_arrival() => self.permit = Some(self.reserve()),
             Kind::Budget(_) => {
@@ -271,10 +272,12 @@ impl<'a> Claim<'a> {
             _ if pausing == Pausing::JustEnded && self.sets_pace() => Mode::TakeAll { max_wait: self.max_wait() },
             _ => Mode::Take { max_wait: self.max_wait() },
         };
+        // A request that reserves nothing is still charged what its answer states, so it needs one token left.
+        let needs_a_token = self.cost == 0 && self.is_counted() && config.cost_source().is_some();
         Some(Charge {
             handle: self.rule.handle(self.tier)?,
             key: self.key,
-            cost: self.cost,
+            cost: if needs_a_token { 1 } else { self.cost },
             mode,
             ban_for: config.budget()?.ban_for,
             dry_run: config.dry_run,
@@ -338,8 +341,8 @@ impl<'a> Claim<'a> {
             permit.kind = kind;
             return Some(permit);
         }
-        let has_quota_headers = self.rule.config.budget().is_some_and(|budget| budget.quota_headers);
-        (kind != PermitKind::Spent || has_quota_headers).then(|| self.permit_of(kind))
+        let reads_answer = |budget: &Budget| budget.quota_headers || budget.cost_source().is_some();
+        (kind != PermitKind::Spent || self.rule.config.budget().is_some_and(reads_answer)).then(|| self.permit_of(kind))
     }
 
     /// The last step for a request that does not pass.

@@ -34,6 +34,8 @@ pub enum PermitKind {
     /// Tokens that were taken at this time, by a request that another rule holds or a pause may stop. They
     /// are refunded, or a client could drain a shared budget by taking its own vacant turn over and over.
     Tokens(Timestamp),
+    /// A leaky bucket's turn has been used, and the answer may state that the request cost more.
+    Prepaid,
     /// Nothing is left to give back or to charge.
     Spent,
 }
@@ -41,13 +43,20 @@ pub enum PermitKind {
 impl Permit {
     /// Spends a turn or tokens for good. A place or a reservation lasts beyond the sending.
     pub fn commit(&mut self) {
-        if let PermitKind::Turn(_) | PermitKind::Tokens(_) = self.kind {
-            self.kind = PermitKind::Spent;
+        if let PermitKind::Turn(_) | PermitKind::Tokens(_) | PermitKind::Spent = self.kind {
+            let may_owe_more = self.rule.config.cost_source().is_some();
+            self.kind = if may_owe_more { PermitKind::Prepaid } else { PermitKind::Spent };
         }
     }
 
-    /// Turns a reservation into a charge of `cost`. With Redis, that happens in the returned task.
-    pub fn settle(&mut self, cost: u64, now: Timestamp) -> Option<JoinHandle<()>> {
+    /// Whether the request is yet to be charged by its answer.
+    pub fn is_unsettled(&self) -> bool {
+        matches!(self.kind, PermitKind::Reservation { .. } | PermitKind::Prepaid)
+    }
+
+    /// Makes `total` what the request is charged. With Redis, that happens in the returned task.
+    pub fn settle(&mut self, total: u64, now: Timestamp) -> Option<JoinHandle<()>> {
+        let cost = if self.kind == PermitKind::Prepaid { total.saturating_sub(self.cost) } else { total };
         // The reservation lasts until the store has the charge, or the key would for a moment have neither.
         let reservation =
             Self { rule: self.rule.clone(), key: self.key, tier: self.tier, cost: self.cost, kind: self.take() };
@@ -77,7 +86,7 @@ impl Permit {
         let rule = &self.rule;
         match kind {
             PermitKind::Place => rule.in_flight.release(self.key, 1, wake),
-            PermitKind::Reservation { amount: 0, .. } | PermitKind::Spent => {}
+            PermitKind::Reservation { amount: 0, .. } | PermitKind::Prepaid | PermitKind::Spent => {}
             PermitKind::Reservation { amount, .. } => rule.in_flight.release(self.key, amount, wake),
             PermitKind::Turn(at) => rule.in_flight.leave_turn(self.key, at, self.cost),
             PermitKind::Tokens(charged) => {

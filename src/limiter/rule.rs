@@ -4,10 +4,10 @@ use std::sync::{Arc, atomic::AtomicBool};
 
 use ipnet::IpNet;
 
-use super::{in_flight::InFlight, state::LimiterState, stats::RuleStats};
+use super::{bandwidth::BandwidthTable, cost::FieldTree, in_flight::InFlight, state::LimiterState, stats::RuleStats};
 use crate::{
     algorithm::{Span, Timestamp},
-    config::{Charging, Kind, Rule},
+    config::{Charging, CostSource, Kind, Rule},
     request::Key,
     store::{Balance, ExpiringSet, Member, StoreError, Table, TableHandle, WhenFull},
 };
@@ -21,8 +21,12 @@ pub struct ActiveRule {
     /// The addresses that it has banned from the whole site. `None` if it bans none.
     pub site_bans: Option<Arc<ExpiringSet>>,
     pub(super) in_flight: Arc<InFlight>,
+    /// Present for a `bandwidth` rule.
+    pub(super) transfers: Option<Arc<BandwidthTable>>,
+    /// Present with `cost_field`.
+    pub(super) cost_fields: Option<FieldTree>,
     pub(super) state: Arc<LimiterState>,
-    /// The app has stated a cost that is not a number.
+    /// An answer has had no cost where one was expected, or one that is not a number.
     pub(super) has_logged_bad_cost: AtomicBool,
     /// For the rule's own numbers. `None` if it has no budget.
     own_handle: Option<TableHandle>,
@@ -41,11 +45,18 @@ impl ActiveRule {
         state: Arc<LimiterState>,
     ) -> Self {
         let state_id = state_id(&config);
-        let (table, in_flight) = match previous {
+        let (table, in_flight, transfers) = match previous {
             Some(previous) if previous.table.state_id == state_id => {
-                (previous.table.clone(), previous.in_flight.clone())
+                (previous.table.clone(), previous.in_flight.clone(), previous.transfers.clone())
             }
-            _ => (Arc::new(Table::new(&config.name, &state_id, max_keys)), Arc::default()),
+            _ => {
+                let transfers = matches!(config.kind, Kind::Bandwidth(_)).then(Arc::default);
+                (Arc::new(Table::new(&config.name, &state_id, max_keys)), Arc::default(), transfers)
+            }
+        };
+        let cost_fields = match config.cost_source() {
+            Some(CostSource::Fields(paths)) => Some(FieldTree::new(paths)),
+            _ => None,
         };
         table.reconfigure(max_keys);
         let mut own_handle = None;
@@ -70,6 +81,8 @@ impl ActiveRule {
             stats,
             site_bans,
             in_flight,
+            transfers,
+            cost_fields,
             state,
             has_logged_bad_cost: false.into(),
             own_handle,
@@ -79,6 +92,20 @@ impl ActiveRule {
 
     pub fn name(&self) -> &str {
         &self.config.name
+    }
+
+    /// The keys that it remembers on this node.
+    pub fn keys(&self) -> usize {
+        self.transfers.as_ref().map_or_else(|| self.table.keys(), |transfers| transfers.len())
+    }
+
+    /// Forgets what no longer matters, outside its table. Up to `max_resting` keys keep a burst that they have spent.
+    pub(super) fn sweep(&self, max_resting: usize, now: Timestamp) {
+        self.in_flight.sweep(now);
+        self.stats.sweep(now);
+        if let (Some(transfers), Kind::Bandwidth(bandwidth)) = (&self.transfers, &self.config.kind) {
+            transfers.sweep(bandwidth, max_resting, now);
+        }
     }
 
     /// The table with a tier's numbers, or the rule's own. `None` if there are none to keep to.
@@ -130,6 +157,7 @@ fn state_id(rule: &Rule) -> String {
         Kind::Budget(budget) if !budget.algorithm_is_named => "default",
         Kind::Budget(budget) => budget.algorithm.name(),
         Kind::Places { .. } => "concurrency",
+        Kind::Bandwidth(_) => "bandwidth",
         Kind::Deny => "deny",
     };
     let mut id = format!("{kind} {}", rule.key.id());

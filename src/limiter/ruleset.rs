@@ -20,7 +20,7 @@ use crate::{
     store::{Clock, ExpiringSet, Store, WhenFull},
 };
 
-/// The bound on each table that is no rule's keys: regulars, site-wide bans and passes.
+/// The bound on each table that is no rule's keys: regulars, site-wide bans, passes and bandwidth.
 pub fn max_clients(max_keys: usize) -> usize {
     (max_keys / 10).max(1000)
 }
@@ -39,6 +39,7 @@ pub struct Limiter {
     /// The upstreams that are paused, if any can be.
     paused: Option<Arc<ExpiringSet>>,
     challenge: Option<ActiveChallenge>,
+    max_clients: usize,
     /// The settings for responses that are down to no rule.
     pub(super) refusal: Refusal,
     pub(super) state: Arc<LimiterState>,
@@ -101,15 +102,16 @@ impl Limiter {
             regulars,
             paused,
             challenge,
+            max_clients: max_clients(max_keys),
             refusal: policy.refusal,
             state,
         };
-        limiter.register_state(max_clients(max_keys));
+        limiter.register_state();
         limiter
     }
 
     /// Has the store sweep and save this limiter's tables and sets, and no others.
-    fn register_state(&self, max_clients: usize) {
+    fn register_state(&self) {
         let mut tables: Vec<_> = self.rules.iter().map(|rule| rule.table.clone()).collect();
         tables.extend(self.challenge.iter().flat_map(ActiveChallenge::tables));
         self.state.store.set_tables(tables, self.now());
@@ -118,7 +120,7 @@ impl Limiter {
         sets.extend(self.regulars.values().map(|regulars| regulars.set.clone()));
         sets.extend(self.paused.clone());
         for set in &sets {
-            set.set_capacity(max_clients);
+            set.set_capacity(self.max_clients);
         }
         self.state.store.set_sets(sets);
     }
@@ -216,8 +218,7 @@ impl Limiter {
     pub fn sweep(&self, parts: usize, now: Timestamp) {
         self.state.store.sweep(parts, now);
         for rule in &self.rules {
-            rule.in_flight.sweep(now);
-            rule.stats.sweep(now);
+            rule.sweep(self.max_clients, now);
         }
     }
 

@@ -1,6 +1,8 @@
 //! The limiter on its own clock. No test here sleeps.
 
+mod answers;
 mod keys;
+mod pauses;
 mod simulation;
 mod support;
 
@@ -163,7 +165,9 @@ fn held_requests_are_bounded_and_the_rest_are_not_charged() {
 #[cfg(feature = "proxy")]
 #[test]
 fn the_third_party_recipe_keeps_all_three_limits_for_days() {
-    let recipe = Origin::Text(include_str!("../../config/third-party.toml").replace("https:", "http:"));
+    let recipe = Origin::Text(
+        include_str!("../../config/third-party.toml").replace("https:", "http:").replace("${API_KEY}", "k"),
+    );
     let limiter = Limiter::detached(recipe.load(&[]).unwrap().policy);
     let times: Vec<_> = (0..2 * DAY / (7 * SECOND))
         .flat_map(|tick| [START + tick * 7 * SECOND; 5])
@@ -247,18 +251,16 @@ fn a_client_that_leaves_in_the_middle_of_a_decision_gives_back_all_that_it_took(
 }
 
 #[test]
-fn a_ticket_counts_the_body_and_frees_its_place_at_the_end_of_it() {
+fn a_rules_place_lasts_beyond_the_end_of_the_apps_answer() {
     let limiter = limiter("rule.a.concurrency = 1");
     let mut ticket = request(1, "GET /").ticket(&limiter, START).unwrap();
     ticket.on_send(START);
     drop(ticket.on_reply(Reply::Answered(StatusCode::OK, &HeaderMap::new()), START));
-    for part in ["abc", "de"] {
-        ticket.on_frame::<()>(&Some(Ok(http_body::Frame::data(part.into()))));
-    }
+    ticket.on_data(b"abc");
+    ticket.on_body_end(START);
     assert_eq!(send(&limiter, 1, START), Err(SECOND));
-    ticket.on_frame::<()>(&None);
+    drop(ticket);
     assert_eq!(send(&limiter, 1, START), Ok(START));
-    assert_eq!(ticket.body_bytes(), 5);
 }
 
 #[tokio::test(start_paused = true)]

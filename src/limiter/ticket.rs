@@ -1,32 +1,35 @@
 //! A request that has passed, from then until its exchange ends.
 
-use std::{ops::RangeInclusive, sync::atomic::Ordering::Relaxed};
-
-use bytes::Bytes;
-use http::{HeaderMap, StatusCode};
-use http_body::Frame;
+use http::{HeaderMap, header};
+use smallvec::SmallVec;
 use tokio::task::JoinHandle;
 
 use super::{
+    answer::Answer,
+    app_work::AppWork,
+    bandwidth::{Direction, Pacer, Transfer},
     hold_limits::HoldSlot,
     permit::{Permit, PermitKind},
     quota::Quota,
+    reply::Reply,
     rule::ActiveRule,
 };
 use crate::{
     algorithm::{Span, Timestamp},
-    config::{APP_TIME_TOKEN, Charging},
-    request::printable,
+    config::{Kind, Rule},
+    request::remove_header,
 };
 
 /// Holds a request's permits, and is told of each event of its exchange, in this order:
 ///
 /// 1. [`Self::on_send`] spends its turns and tokens. A ticket that ends before that gives them back.
-/// 2. [`Self::on_reply`] charges its reservations. If it ends before that, it counts as unanswered.
-/// 3. [`Self::on_frame`] counts each part of the response body.
-/// 4. The end of that body frees its places. So does dropping the ticket, at any point.
+/// 2. [`Self::on_reply`] makes the charges that the head decides. If it ends before that, it counts as unanswered.
+/// 3. [`Self::on_poll`] and [`Self::on_data`] follow the response body.
+/// 4. [`Self::on_body_end`] makes the charges that the body decides. If it ends before that, the body counts as cut short.
+/// 5. Dropping it frees its places.
 pub struct Ticket {
     permits: Vec<Permit>,
+    /// When it may be sent, and then when it was.
     send_at: Timestamp,
     is_complete: bool,
     progress: Progress,
@@ -37,24 +40,9 @@ enum Progress {
     Waiting {
         slot: Option<HoldSlot>,
     },
-    Sent {
-        at: Timestamp,
-    },
-    Replied {
-        body_bytes: u64,
-    },
-}
-
-/// What came of sending a request to the app.
-#[derive(Clone, Copy)]
-pub enum Reply<'a> {
-    Answered(StatusCode, &'a HeaderMap),
-    /// The app may have got it, and crashed or was late. It counts as the status that the client gets for that.
-    Failed(StatusCode),
-    /// The app may have got it, and its client broke it off. It counts whatever the rule's statuses.
-    Unanswered,
-    /// The app never got it.
-    Unsent,
+    Sent,
+    /// `None` if nothing depends on the body.
+    Replied(Option<Box<Answer>>),
 }
 
 impl Ticket {
@@ -94,7 +82,9 @@ impl Ticket {
 
     /// Whether a rule needs the app's answer, or its end, even if the client leaves.
     pub fn must_follow(&self) -> bool {
-        self.enforced().any(|permit| matches!(permit.kind, PermitKind::Place | PermitKind::Reservation { .. }))
+        self.enforced().any(|permit| {
+            permit.kind == PermitKind::Place || permit.is_unsettled() || permit.rule.config.cost_source().is_some()
+        })
     }
 
     /// Whether no rule depends on how the exchange goes.
@@ -102,9 +92,29 @@ impl Ticket {
         self.permits.is_empty()
     }
 
+    /// What slows a transfer of this exchange. `None` if no `bandwidth` rule applies.
+    pub fn pacer(&self, direction: Direction, transfer: Transfer) -> Option<Box<Pacer>> {
+        let clock = self.permits.first()?.rule.state.clock;
+        let mut shares = SmallVec::new();
+        for Permit { rule, key, .. } in &self.permits {
+            if let (Some(transfers), Kind::Bandwidth(bandwidth)) = (&rule.transfers, &rule.config.kind) {
+                shares.push(transfers.share(*key, *bandwidth));
+            }
+        }
+        (!shares.is_empty()).then(|| Pacer::new(shares, direction, transfer, clock).into())
+    }
+
+    /// Asks for an answer that is not compressed, if its cost is to be read from it.
+    pub fn amend_request(&self, headers: &mut HeaderMap) {
+        if self.enforced().any(|permit| permit.rule.cost_fields.is_some()) {
+            remove_header(headers, &header::ACCEPT_ENCODING);
+        }
+    }
+
     /// The request is on its way to the app.
     pub fn on_send(&mut self, now: Timestamp) {
-        self.progress = Progress::Sent { at: now };
+        self.send_at = now;
+        self.progress = Progress::Sent;
         for permit in &mut self.permits {
             permit.commit();
         }
@@ -114,7 +124,7 @@ impl Ticket {
     ///
     /// The charges are made even if the future is dropped. Awaiting it waits for Redis to have them.
     pub fn on_reply(&mut self, reply: Reply<'_>, now: Timestamp) -> impl Future<Output = ()> + use<> {
-        let tasks = self.settle(reply, now);
+        let tasks = self.settle_head(reply, now);
         async {
             for task in tasks {
                 let _ = task.await;
@@ -135,54 +145,111 @@ impl Ticket {
         }
     }
 
-    /// The response body has given its next frame, or its end.
-    pub fn on_frame<E>(&mut self, next: &Option<Result<Frame<Bytes>, E>>) {
-        match (next, &mut self.progress) {
-            (Some(Ok(frame)), Progress::Replied { body_bytes }) => {
-                *body_bytes += frame.data_ref().map_or(0, Bytes::len) as u64
-            }
-            (Some(_), _) => {}
-            (None, _) => self.on_end(),
+    /// Whether a rule is waiting for the response body.
+    pub fn needs_body(&self) -> bool {
+        matches!(self.progress, Progress::Replied(Some(_)))
+    }
+
+    /// Has `work` decide when the app's time ends, which is otherwise with the body.
+    pub fn watch_work(&mut self, work: AppWork) {
+        if let Progress::Replied(answer) = &mut self.progress {
+            answer.get_or_insert_with(|| Answer::new(self.send_at).into()).watch(work);
         }
     }
 
-    /// The bytes of the response body so far.
-    pub fn body_bytes(&self) -> u64 {
-        match self.progress {
-            Progress::Replied { body_bytes } => body_bytes,
-            Progress::Waiting { .. } | Progress::Sent { .. } => 0,
+    /// Whether the app still counts as working on the body. Its time is charged as soon as it does not.
+    pub fn check_work(&mut self, now: Timestamp) -> bool {
+        self.answer().is_some_and(|(answer, permits)| answer.check_work(permits, now))
+    }
+
+    /// The client has taken all of the body so far, so the app is asked for more.
+    pub fn on_poll(&mut self) {
+        if let Some((answer, permits)) = self.answer() {
+            answer.on_poll(permits);
         }
     }
 
-    fn on_end(&mut self) {
-        if let Some(permit) = self.permits.first() {
-            self.on_end_at(permit.rule.state.clock.now());
+    /// The app has given the next part of the body.
+    pub fn on_data(&mut self, data: &[u8]) {
+        if let Some((answer, permits)) = self.answer() {
+            answer.on_data(permits, data);
         }
+    }
+
+    /// The rest of the body, if it is read, goes to nobody.
+    pub fn on_client_left(&mut self) {
+        if let Some((answer, _)) = self.answer() {
+            answer.on_client_left();
+        }
+    }
+
+    /// The app has given all of the body.
+    pub fn on_body_end(&mut self, now: Timestamp) {
+        if let Some((answer, permits)) = self.answer() {
+            answer.on_body_end();
+            answer.settle(permits, now);
+        }
+    }
+
+    /// As [`Self::on_body_end`], for a body that is not there to read. `logged` gives what it cost under a rule.
+    pub fn on_logged_body_end(&mut self, logged: impl Fn(&Rule) -> Option<u64>, now: Timestamp) {
+        if let Some((answer, permits)) = self.answer() {
+            answer.settle_as_logged(permits, |permit| logged(&permit.rule.config), now);
+        }
+    }
+
+    /// No more of the body is read, so it is charged by what has come.
+    pub fn settle_body(&mut self, now: Timestamp) {
+        if let Some((answer, permits)) = self.answer() {
+            answer.settle(permits, now);
+        }
+    }
+
+    /// How long the app has worked, if that was followed beyond the head and is over.
+    pub fn app_time(&self) -> Option<Span> {
+        if let Progress::Replied(answer) = &self.progress { answer.as_ref()?.app_time() } else { None }
+    }
+
+    /// What each rule with `cost_field` has charged.
+    pub fn body_costs(&self) -> impl Iterator<Item = (&Rule, u64)> {
+        let answer = if let Progress::Replied(answer) = &self.progress { answer.as_deref() } else { None };
+        let costs = answer.into_iter().flat_map(Answer::body_costs);
+        costs.map(|(permit, cost)| (&self.permits[permit].rule.config, cost))
     }
 
     /// The exchange is over, however far it got. It is what dropping does, on the caller's clock.
     pub fn on_end_at(&mut self, now: Timestamp) {
-        self.settle(Reply::Unanswered, now);
+        self.settle_head(Reply::Unanswered, now);
+        self.settle_body(now);
+        self.progress = Progress::Replied(None);
         for permit in self.permits.drain(..) {
             permit.give_back_at(now);
         }
     }
 
-    /// Charges the reservations, if the request was sent and they have not been charged yet.
+    /// Makes the charges that the reply decides, if the request was sent and has had none yet.
     /// Gives the tasks that are taking those charges to Redis.
-    fn settle(&mut self, reply: Reply<'_>, now: Timestamp) -> Vec<JoinHandle<()>> {
+    fn settle_head(&mut self, reply: Reply<'_>, now: Timestamp) -> Vec<JoinHandle<()>> {
         let mut tasks = Vec::new();
-        let Progress::Sent { at } = self.progress else { return tasks };
-        self.progress = Progress::Replied { body_bytes: 0 };
-        for permit in &mut self.permits {
-            if let PermitKind::Reservation { .. } = permit.kind {
-                let cost = final_cost(permit, reply, now - at);
-                if let Some(task) = permit.settle(cost, now) {
-                    tasks.push(task);
-                }
+        let Progress::Sent = self.progress else { return tasks };
+        let mut needs_body = false;
+        for permit in self.permits.iter_mut().filter(|permit| permit.is_unsettled()) {
+            match reply.cost(permit, now - self.send_at) {
+                Some(cost) => tasks.extend(permit.settle(cost, now)),
+                None => needs_body = true,
             }
         }
+        self.progress = Progress::Replied(None);
+        if needs_body && let Reply::Answered(status, headers) = reply {
+            let mut answer = Box::new(Answer::new(self.send_at));
+            answer.read_costs(&self.permits, status, headers);
+            self.progress = Progress::Replied(Some(answer));
+        }
         tasks
+    }
+
+    fn answer(&mut self) -> Option<(&mut Answer, &mut [Permit])> {
+        if let Progress::Replied(Some(answer)) = &mut self.progress { Some((answer, &mut self.permits)) } else { None }
     }
 
     fn enforced(&self) -> impl Iterator<Item = &Permit> {
@@ -192,46 +259,8 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.on_end();
-    }
-}
-
-/// What a reservation is charged, given the reply and how long the app took over it.
-fn final_cost(permit: &Permit, reply: Reply<'_>, took: Span) -> u64 {
-    let rule = &permit.rule;
-    let counts = |statuses: &[RangeInclusive<u16>], status: StatusCode| {
-        statuses.is_empty() || statuses.iter().any(|range| range.contains(&status.as_u16()))
-    };
-    match (rule.config.budget().map(|budget| &budget.charging), reply) {
-        (_, Reply::Unsent) => 0,
-        (Some(Charging::AppTime), _) => took.div_ceil(APP_TIME_TOKEN),
-        (Some(Charging::OnAnswer { statuses, .. }), Reply::Answered(status, _) | Reply::Failed(status))
-            if !counts(statuses, status) =>
-        {
-            0
+        if let Some(permit) = self.permits.first() {
+            self.on_end_at(permit.rule.state.clock.now());
         }
-        (Some(Charging::OnAnswer { header: Some(name), .. }), Reply::Answered(_, headers)) => {
-            let Some(value) = headers.get(name) else { return permit.cost };
-            stated_cost(value.as_bytes()).unwrap_or_else(|| {
-                if !rule.has_logged_bad_cost.swap(true, Relaxed) {
-                    let value = printable(value.as_bytes());
-                    tracing::warn!(rule = %rule.name(), "the app's {name} is `{value}`, not a number, so `cost` is charged");
-                }
-                permit.cost
-            })
-        }
-        _ => permit.cost,
     }
-}
-
-/// A decimal number, rounded up. One too large to read is as large as can be, not invalid and so cheap.
-fn stated_cost(value: &[u8]) -> Option<u64> {
-    let text = str::from_utf8(value).ok()?;
-    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
-    let mut digits = whole.bytes().chain(fraction.bytes()).peekable();
-    if digits.peek().is_none() || !digits.all(|digit| digit.is_ascii_digit()) {
-        return None;
-    }
-    let whole: u64 = if whole.is_empty() { 0 } else { whole.parse().unwrap_or(u64::MAX) };
-    Some(whole.saturating_add(fraction.bytes().any(|digit| digit != b'0').into()))
 }

@@ -43,6 +43,9 @@ pub struct JsonLine<'a> {
     #[serde(default)]
     pub unanswered: bool,
     pub claims: Cow<'a, [LoggedClaim]>,
+    /// From its sending until the app no longer counted as working. It is known only where something counts that.
+    #[serde(rename = "app_us", skip_serializing_if = "Option::is_none")]
+    pub app_time: Option<Span>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -56,7 +59,7 @@ pub struct LoggedClaim {
     pub cost: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tier: Option<String>,
-    /// The value of the rule's `cost_header`.
+    /// The value of the rule's `cost_header`, or what its `cost_field` charged.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stated: Option<String>,
 }

@@ -24,10 +24,11 @@ mod timer;
 mod tracked_body;
 
 pub use accept::accept;
-pub use connection::{Connection, Handler, OpenRequest, Tunnel};
+pub use connection::{Connection, Handler, OpenRequest};
 pub use head::{https_redirect, normalise};
 pub use limits::ConnectionLimits;
 pub use listener::Listener;
 #[cfg(any(test, fuzzing))]
 pub use recording::requests_in;
+pub use relay::Tunnel;
 pub use tracked_body::TrackedBody;

@@ -19,20 +19,23 @@ use hyper::body::{Body, Incoming};
 use super::{
     access::AccessEntry,
     capacity::ThreadCapacity,
+    download::Download,
     downstream::{self, Connection, ConnectionLimits, Handler, OpenRequest, TrackedBody, Tunnel},
     error::ProxyError,
     error_format::ErrorFormat,
+    open_streams::BanWatch,
     pass_form,
     proxy_hint::proxy_header_advice,
     request_body::{BodyProgress, RequestBody},
-    response_body::ResponseBody,
+    response_body::{OnAbandoned, ResponseBody},
+    transport::Upgraded,
     upstream::{self, ActiveUpstream, Affinity, ClientHop, Place, QueueClient, Sender},
     worker::{Worker, WorkerGeneration},
 };
 use crate::{
     algorithm::{Span, Timestamp},
     config::Config,
-    limiter::{FORM_PATH, PageRequest, Reply, Ticket},
+    limiter::{AppWork, Direction, FORM_PATH, PageRequest, Reply, Ticket, Transfer},
     request::Client,
 };
 
@@ -107,6 +110,7 @@ impl Exchange {
             let mut now = ticket.send_at();
             let queue_client = upstream.queue_client(&facts, self.client, now);
             drop((facts, readings));
+            body.on_admitted(|| ticket.pacer(Direction::ToApp, Transfer::Body), || self.watch_for_ban());
 
             // The fair queue comes after every hold, so that no place is spent on waiting.
             let mut place = None;
@@ -170,13 +174,13 @@ impl Exchange {
     ) -> impl Future<Output = Result<Response<ResponseBody>, ProxyError>> + use<> {
         let exchange = self.clone();
         let task = tokio::task::spawn_local(async move {
-            let _followed = exchange.connection.follow_request();
+            let followed = exchange.connection.follow_request();
             let has_place = place.is_some();
             tokio::select! {
                 biased;
                 result = exchange.forward(request, route, ticket, place, now) => result,
                 // An upstream's places are few, and what keeps the app up. They are never given up early.
-                () = exchange.connection.abandoned(), if !has_place => Err(ProxyError::NoRoom),
+                () = followed.evicted(), if !has_place => Err(ProxyError::NoRoom),
             }
         });
         async { task.await.unwrap_or_else(|panic| Err(ProxyError::BadResponse(panic.into()))) }
@@ -188,7 +192,7 @@ impl Exchange {
         mut request: Request<RequestBody>,
         route: usize,
         mut ticket: Ticket,
-        place: Option<Box<Place>>,
+        mut place: Option<Box<Place>>,
         sent_at: Timestamp,
     ) -> Result<Response<ResponseBody>, ProxyError> {
         let generation = &*self.current.generation;
@@ -200,6 +204,7 @@ impl Exchange {
             &pool.upstream.route,
             &generation.header_policy,
         );
+        ticket.amend_request(request.headers_mut());
 
         let progress = request.body().progress();
         let stats = &pool.upstream.stats;
@@ -218,10 +223,24 @@ impl Exchange {
         pool.upstream.obey(reply, now);
         stats.on_reply(reply, target.as_deref(), now - sent_at);
         self.entry.on_reply(reply, sent_at, now);
-        if let Some(place) = place {
-            place.end(reply, now);
+        if let Some(place) = &mut place {
+            place.on_reply(reply, now);
         }
-        ticket.on_reply(reply, now).await;
+        let settled = ticket.on_reply(reply, now);
+
+        // The app's work goes on after the head, unless it has failed or the answer is a stream.
+        let clock = generation.limiter.clock();
+        let mut is_working = false;
+        if let Ok((response, _)) = &result
+            && (place.is_some() || ticket.needs_body())
+        {
+            ticket.watch_work(AppWork::new(response, pool.upstream.settings().streams, clock, now));
+            is_working = ticket.check_work(now);
+        }
+        if !is_working && let Some(place) = place.take() {
+            place.end();
+        }
+        settled.await;
 
         let (mut response, lease) = result.map_err(|failure| failure.error)?;
         upstream::prepare_response(&mut response, is_websocket, pool.upstream.settings(), host.as_ref())?;
@@ -230,10 +249,43 @@ impl Exchange {
             let app = Box::pin(lease.upgrade())
                 .await
                 .ok_or_else(|| ProxyError::BadResponse("it closed after its 101".into()))?;
-            self.connection.switch_to(Tunnel { app, ticket });
-            return Ok(response.map(|_| ResponseBody::own(Bytes::new())));
+            self.open_tunnel(app, ticket, place);
+            return Ok(response.map(|_| ResponseBody::own(Bytes::new(), self.entry.clone())));
         }
-        Ok(response.map(|body| ResponseBody::forwarded(lease.carry(body, now), ticket)))
+        let must_follow = is_working && (place.is_some() || ticket.must_follow());
+        let on_abandoned =
+            must_follow.then(|| self.follower(pool.upstream.settings().response_timeout, place.is_some()));
+        Ok(response.map(|body| {
+            let download = Download::new(lease.carry(body, now), ticket, place, self.entry.clone(), clock);
+            ResponseBody::forwarded(download, on_abandoned, self.client, &self.connection.handler.streams)
+        }))
+    }
+
+    /// What follows a download to the end of the app's work, in a task of its own, if its client leaves.
+    fn follower(&self, timeout: Span, has_place: bool) -> OnAbandoned {
+        let followed = self.connection.follow_request();
+        Box::new(move |download| {
+            tokio::task::spawn_local(async move {
+                tokio::select! {
+                    () = download.follow(timeout.into()) => {}
+                    () = followed.evicted(), if !has_place => {}
+                }
+            });
+        })
+    }
+
+    fn open_tunnel(&self, app: Upgraded, ticket: Ticket, place: Option<Box<Place>>) {
+        self.connection.switch_to(Tunnel {
+            app,
+            to_app: ticket.pacer(Direction::ToApp, Transfer::WebSocket),
+            to_client: ticket.pacer(Direction::ToClient, Transfer::WebSocket),
+            ban: self.watch_for_ban(),
+            held: Box::new((ticket, place)),
+        });
+    }
+
+    fn watch_for_ban(&self) -> BanWatch {
+        self.connection.handler.streams.watch_for_ban(self.client)
     }
 
     fn sender(&self) -> Sender<'_> {
@@ -265,7 +317,7 @@ impl Exchange {
             }
         };
         format.fit_to_method(&mut response);
-        response.map(ResponseBody::own)
+        response.map(|body| ResponseBody::own(body, self.entry.clone()))
     }
 
     fn log_error(&self, error: &ProxyError) {
@@ -331,10 +383,9 @@ impl Handler for Worker {
         let mut exchange = Exchange { connection, current, client, route: None, entry };
         let result = exchange.run(head, body).await;
         let was_forwarded = result.is_ok();
-        let mut response = result.unwrap_or_else(|cause| exchange.own_response(cause, &format));
+        let response = result.unwrap_or_else(|cause| exchange.own_response(cause, &format));
         exchange.count_response(response.status());
         exchange.entry.on_response(response.status());
-        response.body_mut().log_when_dropped(exchange.entry);
         Ok(exchange.connection.respond(open_request, response, was_forwarded))
     }
 

@@ -1,4 +1,4 @@
-//! A request's body on its way to the app, bounded in size and in silence.
+//! A request's body on its way to the app, bounded in size, in silence and in speed.
 
 use std::{
     cell::Cell,
@@ -24,8 +24,10 @@ use tokio::{
 use super::{
     capacity::{Account, Allocation, sizes},
     error::ProxyError,
+    open_streams::BanWatch,
     read_limit::FIRST_BUFFER,
 };
+use crate::limiter::Pacer;
 
 /// How much is read before the request has anywhere to go.
 const READ_AHEAD: usize = 64 * 1024;
@@ -45,8 +47,13 @@ struct BodyReader {
     incoming: Option<Incoming>,
     /// Read, and not yet passed on. It is one buffer, so that tiny chunks cost no more than their bytes.
     ahead: Vec<u8>,
+    /// Holds what comes after that, if `bandwidth` applies.
+    pacer: Option<Box<Pacer>>,
     trailers: VecDeque<Frame<Bytes>>,
+    /// The client has sent all of it.
     has_ended: bool,
+    /// Present from when the request has passed the rules until all of the body is read.
+    ban: Option<BanWatch>,
     bytes_received: u64,
     max_body: Option<u64>,
     /// Reading it would send `100 Continue`.
@@ -118,6 +125,8 @@ impl RequestBody {
             ahead: Vec::new(),
             trailers: VecDeque::new(),
             has_ended: false,
+            pacer: None,
+            ban: None,
             bytes_received: 0,
             max_body: None,
             expects_continue: head.headers.contains_key(header::EXPECT),
@@ -145,7 +154,22 @@ impl RequestBody {
         }
     }
 
-    /// Calls `listener` when the last of the body comes from the client. It lives until the body fails or is dropped.
+    /// The request has passed the rules. From now on `bandwidth` slows its body, and a ban ends it.
+    pub fn on_admitted(&mut self, pacer: impl FnOnce() -> Option<Box<Pacer>>, ban: impl FnOnce() -> BanWatch) {
+        let Some(reader) = &mut self.0 else { return };
+        if reader.pacer.is_none()
+            && let Some(mut pacer) = pacer()
+        {
+            // What was read during a hold has yet to be paid for.
+            pacer.put(std::mem::take(&mut reader.ahead).into());
+            reader.pacer = Some(pacer);
+        }
+        if !reader.is_read() {
+            reader.ban = Some(ban());
+        }
+    }
+
+    /// Calls `listener` when the last of the body has been read. It lives until the body fails or is dropped.
     pub fn on_received(&mut self, listener: impl FnMut() + 'static) {
         if let Some(reader) = &mut self.0 {
             reader.on_received.push(Box::new(listener));
@@ -159,14 +183,14 @@ impl RequestBody {
     /// Reads the body, or its first 64 KB. True if that was all of it.
     pub async fn read_ahead(&mut self) -> Result<bool, ProxyError> {
         let Some(reader) = &mut self.0 else { return Ok(true) };
-        while !reader.has_ended && reader.ahead.len() < READ_AHEAD {
+        while !reader.is_read() && reader.ahead.len() < READ_AHEAD {
             match poll_fn(|cx| reader.poll_client(cx)).await?.map(Frame::into_data) {
                 Some(Ok(data)) => reader.keep(&data),
                 Some(Err(trailers)) => reader.trailers.push_back(trailers),
                 None => {}
             }
         }
-        Ok(reader.has_ended)
+        Ok(reader.is_read())
     }
 
     /// What has been read ahead.
@@ -177,7 +201,8 @@ impl RequestBody {
     /// Awaits `work`, and reads ahead if that has to wait and the client is sending anyway.
     pub async fn read_ahead_during<T>(&mut self, work: impl Future<Output = T>) -> Result<T, ProxyError> {
         let reading = pin!(async {
-            if self.0.as_ref().is_some_and(|reader| !reader.expects_continue) {
+            // A pacer must not be left in its queue when the work is done.
+            if self.0.as_ref().is_some_and(|reader| !reader.expects_continue && reader.pacer.is_none()) {
                 self.read_ahead().await?;
             }
             pending().await
@@ -200,6 +225,15 @@ impl BodyReader {
         self.incoming.as_ref().is_none_or(Body::is_end_stream)
     }
 
+    /// The bytes that the client has sent, and `bandwidth` holds back.
+    fn held_back(&self) -> usize {
+        self.pacer.as_ref().map_or(0, |pacer| pacer.len())
+    }
+
+    fn is_read(&self) -> bool {
+        self.has_ended && self.held_back() == 0
+    }
+
     fn keep(&mut self, data: &[u8]) {
         // A body of some size gets its buffer in one step. Doubling would leave the allocator with gaps of every size.
         let needed = self.ahead.len() + data.len();
@@ -218,31 +252,59 @@ impl BodyReader {
         if self.is_http2 && !self.has_ended && self.stall_timer.is_none() {
             unseen = self.rest().upper().unwrap_or(u64::MAX).min(STREAM_WINDOW.into()) as usize;
         }
-        self.memory.resize(self.ahead.capacity() + unseen);
+        self.memory.resize(self.ahead.capacity() + self.held_back() + unseen);
     }
 
     fn stop_waiting_for_client(&mut self) {
-        if self.stall_timer.take().is_some() {
+        if let Some(pacer) = &mut self.pacer {
+            pacer.step_aside();
+        }
+        if self.progress.handed_over.get().is_none() {
+            self.stall_timer = None;
             self.progress.handed_over.set(Some(Instant::now()));
             self.count_memory();
         }
     }
 
+    /// Waiting for `bandwidth` is waiting for the client, except that it never times out.
     fn poll_client(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame<Bytes>>, ProxyError>> {
-        let polled = self.poll_incoming(cx);
+        if let Some(Poll::Ready(remaining)) = self.ban.as_ref().map(|ban| ban.poll(cx)) {
+            return Poll::Ready(Err(ProxyError::Banned(remaining)));
+        }
+        let polled = self.poll_paced(cx);
+        self.progress.handed_over.set(polled.is_ready().then(Instant::now));
         self.count_memory();
+        if self.is_read() && matches!(polled, Poll::Ready(Ok(_))) {
+            self.ban = None;
+            for listener in &mut self.on_received {
+                listener();
+            }
+        }
         polled
+    }
+
+    fn poll_paced(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame<Bytes>>, ProxyError>> {
+        loop {
+            if let Some(pacer) = self.pacer.as_mut().filter(|pacer| !pacer.is_empty()) {
+                return pacer.poll_part(cx).map(|part| Ok(Some(Frame::data(part))));
+            }
+            if self.has_ended {
+                return Poll::Ready(Ok(None));
+            }
+            match (ready!(self.poll_incoming(cx))?, &mut self.pacer) {
+                (Some(frame), Some(pacer)) if frame.is_data() => pacer.put(frame.into_data().unwrap_or_default()),
+                (next, _) => return Poll::Ready(Ok(next)),
+            }
+        }
     }
 
     fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame<Bytes>>, ProxyError>> {
         let Some(incoming) = &mut self.incoming else { return Poll::Ready(Ok(None)) };
         let Poll::Ready(next) = Pin::new(incoming).poll_frame(cx) else {
-            self.progress.handed_over.set(None);
             ready!(self.stall_timer.get_or_insert_with(|| Box::pin(sleep(self.stall_timeout))).as_mut().poll(cx));
             return Poll::Ready(Err(ProxyError::BodyStalled));
         };
         self.stall_timer = None;
-        self.progress.handed_over.set(Some(Instant::now()));
         let frame = next.transpose().map_err(|_| ProxyError::BodyBroken)?;
         // A stream that is reset with NO_ERROR reads as a clean end, and only this tells them apart.
         if frame.is_none() && self.is_http2 && !self.is_received() {
@@ -252,12 +314,7 @@ impl BodyReader {
         if self.max_body.is_some_and(|max_body| self.bytes_received > max_body) {
             return Poll::Ready(Err(ProxyError::BodyTooLarge));
         }
-        if frame.is_none() || self.is_received() {
-            self.has_ended = true;
-            for listener in &mut self.on_received {
-                listener();
-            }
-        }
+        self.has_ended = frame.is_none() || self.is_received();
         Poll::Ready(Ok(frame))
     }
 
@@ -267,6 +324,8 @@ impl BodyReader {
     /// response that came just before, so the body is read for a moment longer.
     fn stop_reading(&mut self) {
         self.on_received.clear();
+        self.pacer = None;
+        self.ban = None;
         let lingers = self.is_http2 && !self.is_received();
         if let Some(mut incoming) = self.incoming.take()
             && lingers
@@ -307,7 +366,7 @@ impl Body for RequestBody {
             // The app's socket wakes this task.
             return Poll::Pending;
         }
-        if reader.has_ended || !reader.trailers.is_empty() {
+        if reader.held_back() == 0 && (reader.has_ended || !reader.trailers.is_empty()) {
             return Poll::Ready(reader.trailers.pop_front().map(Ok));
         }
         match ready!(reader.poll_client(cx)) {
@@ -328,7 +387,7 @@ impl Body for RequestBody {
     fn size_hint(&self) -> SizeHint {
         let Some(reader) = &self.0 else { return SizeHint::with_exact(0) };
         match reader.rest().exact() {
-            Some(rest) => SizeHint::with_exact(rest + reader.ahead.len() as u64),
+            Some(rest) => SizeHint::with_exact(rest + (reader.ahead.len() + reader.held_back()) as u64),
             None => SizeHint::new(),
         }
     }

@@ -1,79 +1,141 @@
-//! A response's body on its way to the client, and all that must last until it ends.
+//! A response's body on its way to the client: Penstock's own, or an app's.
 
 use std::{
+    cell::RefCell,
     pin::Pin,
-    task::{Context, Poll, ready},
+    rc::Rc,
+    task::{Context, Poll, Waker},
 };
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 
-use super::{access::AccessEntry, upstream::LeasedBody};
-use crate::limiter::Ticket;
+use super::{
+    access::AccessEntry,
+    download::Download,
+    open_streams::{Listed, OpenStreams, Stream},
+};
+use crate::{
+    algorithm::{Span, Timestamp},
+    request::Client,
+};
 
-pub struct ResponseBody {
-    content: Content,
-    entry: AccessEntry,
-}
+pub struct ResponseBody(Content);
 
 enum Content {
-    /// Penstock's own. It is empty once it has been sent.
-    Own(Bytes),
-    Forwarded(Box<Forwarded>),
+    /// The bytes are empty once they have been sent. The request's log line is written when the entry is dropped.
+    Own(Bytes, AccessEntry),
+    Forwarded {
+        shared: Rc<RefCell<Forwarded>>,
+        _listed: Listed,
+    },
 }
 
+/// It is shared with the thread's open streams, which act on it while hyper is not polling it.
 struct Forwarded {
-    body: LeasedBody,
-    ticket: Ticket,
+    /// Taken when the client leaves or is banned.
+    download: Option<Download>,
+    on_abandoned: Option<OnAbandoned>,
+    /// The task that polled it last.
+    task: Waker,
+}
+
+/// Is given a download whose client has gone while the app is still working on it.
+pub type OnAbandoned = Box<dyn FnOnce(Download)>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum BodyError {
+    #[error(transparent)]
+    App(hyper::Error),
+    #[error("the address is banned")]
+    Banned,
 }
 
 impl ResponseBody {
-    pub fn own(body: Bytes) -> Self {
-        Self { content: Content::Own(body), entry: AccessEntry::default() }
+    pub fn own(body: Bytes, entry: AccessEntry) -> Self {
+        Self(Content::Own(body, entry))
     }
 
-    pub fn forwarded(body: LeasedBody, ticket: Ticket) -> Self {
-        Self { content: Content::Forwarded(Box::new(Forwarded { body, ticket })), entry: AccessEntry::default() }
+    pub fn forwarded(
+        download: Download,
+        on_abandoned: Option<OnAbandoned>,
+        client: Client,
+        streams: &Rc<OpenStreams>,
+    ) -> Self {
+        let shared =
+            Rc::new(RefCell::new(Forwarded { download: Some(download), on_abandoned, task: Waker::noop().clone() }));
+        Self(Content::Forwarded { _listed: streams.add(client, shared.clone()), shared })
+    }
+}
+
+impl Forwarded {
+    fn abandon(&mut self) {
+        if let Some(on_abandoned) = self.on_abandoned.take()
+            && self.download.as_mut().is_some_and(Download::is_app_working)
+            && let Some(download) = self.download.take()
+        {
+            on_abandoned(download);
+        }
+    }
+}
+
+impl Drop for Forwarded {
+    fn drop(&mut self) {
+        self.abandon();
+    }
+}
+
+impl Stream for RefCell<Forwarded> {
+    fn on_ban(&self, _: Span) {
+        let mut forwarded = self.borrow_mut();
+        forwarded.abandon();
+        forwarded.download = None;
+        forwarded.task.wake_by_ref();
     }
 
-    /// Keeps the request's log line unwritten for as long as the body lasts.
-    pub fn log_when_dropped(&mut self, entry: AccessEntry) {
-        self.entry = entry;
+    fn on_check(&self, now: Timestamp) {
+        if let Some(download) = &mut self.borrow_mut().download {
+            download.check_work(now);
+        }
     }
 }
 
 impl Body for ResponseBody {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = BodyError;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
-        let Self { content, entry } = self.get_mut();
-        match content {
-            Content::Own(body) if body.is_empty() => Poll::Ready(None),
-            Content::Own(body) => {
-                entry.set_body_bytes(body.len() as u64);
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        match &mut self.get_mut().0 {
+            Content::Own(body, _) if body.is_empty() => Poll::Ready(None),
+            Content::Own(body, entry) => {
+                entry.add_body_bytes(body.len());
                 Poll::Ready(Some(Ok(Frame::data(std::mem::take(body)))))
             }
-            Content::Forwarded(forwarded) => {
-                let next = ready!(Pin::new(&mut forwarded.body).poll_frame(cx));
-                forwarded.ticket.on_frame(&next);
-                entry.set_body_bytes(forwarded.ticket.body_bytes());
-                Poll::Ready(next)
+            Content::Forwarded { shared, .. } => {
+                let Forwarded { download, task, .. } = &mut *shared.borrow_mut();
+                let Some(download) = download else { return Poll::Ready(Some(Err(BodyError::Banned))) };
+                let polled = download.poll_frame(cx);
+                if polled.is_pending() {
+                    task.clone_from(cx.waker());
+                }
+                polled.map_err(BodyError::App)
             }
         }
     }
 
     fn is_end_stream(&self) -> bool {
-        match &self.content {
-            Content::Own(body) => body.is_empty(),
-            Content::Forwarded(forwarded) => forwarded.body.is_end_stream(),
+        match &self.0 {
+            Content::Own(body, _) => body.is_empty(),
+            Content::Forwarded { shared, .. } => shared.borrow().download.as_ref().is_some_and(Download::is_end_stream),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
-        match &self.content {
-            Content::Own(body) => SizeHint::with_exact(body.len() as u64),
-            Content::Forwarded(forwarded) => forwarded.body.size_hint(),
+        match &self.0 {
+            Content::Own(body, _) => SizeHint::with_exact(body.len() as u64),
+            Content::Forwarded { shared, .. } => {
+                shared.borrow().download.as_ref().map(Download::size_hint).unwrap_or_default()
+            }
         }
     }
 }

@@ -8,6 +8,7 @@ use super::{
     access::AccessLog,
     capacity::{Account, Standing, ThreadCapacity},
     generation::Generation,
+    open_streams::{CHECK_STREAMS_EVERY, OpenStreams},
     proxy_hint::RequestCount,
     shared::Shared,
     upstream::Pool,
@@ -18,6 +19,7 @@ const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
 pub struct Worker {
     pub(super) shared: Arc<Shared>,
     pub(super) capacity: Rc<ThreadCapacity>,
+    pub(super) streams: Rc<OpenStreams>,
     /// Holds the idle connections to apps.
     idle_account: Rc<Account>,
     current: RefCell<Rc<WorkerGeneration>>,
@@ -38,7 +40,7 @@ impl Worker {
         let capacity = ThreadCapacity::new(shared.capacity.clone());
         let idle_account = capacity.open_account(None);
         let current = RefCell::new(WorkerGeneration::new(shared.generation.load_full(), &idle_account));
-        Rc::new(Self { shared, capacity, idle_account, current })
+        Rc::new(Self { shared, capacity, streams: Rc::default(), idle_account, current })
     }
 
     /// The generation that is in force.
@@ -50,6 +52,14 @@ impl Worker {
             *current = WorkerGeneration::new(latest.clone(), &self.idle_account);
         }
         current.clone()
+    }
+
+    /// Ends the streams of banned clients, and frees the places of slow readers. It never returns.
+    pub async fn watch_streams(self: Rc<Self>) {
+        loop {
+            sleep(CHECK_STREAMS_EVERY).await;
+            self.streams.check(&self.current().generation.limiter);
+        }
     }
 
     /// Closes connections to apps that have long been idle, or all idle ones when room is needed.

@@ -67,7 +67,8 @@ fn penstock(json: JsonLine<'_>) -> Option<LoggedRequest> {
     line.logged_headers = LoggedHeaders::Combined;
     line.duration = Some(json.upstream.unwrap_or_default());
     if let (Some(held), Some(upstream), Some(total)) = (json.held, json.upstream, json.total) {
-        line.sending = total - held - upstream;
+        line.working = json.app_time.unwrap_or_default() - upstream;
+        line.sending = total - held - upstream - line.working;
     }
     if json.upstream.is_none() && line.status == CLIENT_LEFT {
         line.left_after = json.total;

@@ -27,7 +27,9 @@ pub struct LoggedRequest {
 
     // Only Penstock's own JSON has the rest.
     pub claims: Option<Vec<LoggedClaim>>,
-    /// From the response head to its end.
+    /// From the response head until the app no longer counted as working.
+    pub working: Span,
+    /// From then to the response's end.
     pub sending: Span,
     /// How long a client stayed that left before its request was forwarded.
     pub left_after: Option<Span>,
@@ -67,6 +69,7 @@ impl LoggedRequest {
             status: StatusCode::from_u16(if status == 0 { CLIENT_LEFT } else { status }).ok()?,
             duration: None,
             claims: None,
+            working: Span::ZERO,
             sending: Span::ZERO,
             left_after: None,
             unanswered: false,

@@ -45,8 +45,8 @@ impl Needs {
         let durations = (Need::Duration, "the log has no durations".into());
         needs.extend(match (&rule.kind, rule.budget().map(|budget| &budget.charging)) {
             (Kind::Places { .. }, _) | (_, Some(Charging::AppTime)) => Some(durations),
-            (_, Some(Charging::OnAnswer { header: Some(name), .. })) => {
-                Some((Need::StatedCost, format!("the app's {name} header is not logged")))
+            (_, Some(Charging::OnAnswer { source: Some(source), .. })) => {
+                Some((Need::StatedCost, format!("the cost in {source} is not logged")))
             }
             _ => None,
         });

@@ -82,6 +82,8 @@ enum Event {
     /// A held request is due, and still needs places or reservations.
     HoldEnd(Ticket, Box<LoggedRequest>),
     Reply(Ticket, Box<LoggedRequest>),
+    /// The app has given all of the body.
+    BodyEnd(Ticket, Box<LoggedRequest>),
     /// The response has ended, or the client has left.
     End(Ticket),
     /// A blocked request's time is up.
@@ -133,6 +135,14 @@ impl Run {
                         _ => Reply::Answered(line.status, &headers),
                     };
                     drop(ticket.on_reply(reply, time));
+                    if ticket.needs_body() {
+                        self.plan(time + line.working, Event::BodyEnd(ticket, line));
+                    } else {
+                        self.plan(time + line.working + line.sending, Event::End(ticket));
+                    }
+                }
+                Event::BodyEnd(mut ticket, line) => {
+                    ticket.on_logged_body_end(|rule| line.claims_on(rule).next()?.stated.as_ref()?.parse().ok(), time);
                     self.plan(time + line.sending, Event::End(ticket));
                 }
                 Event::End(mut ticket) => ticket.on_end_at(time),

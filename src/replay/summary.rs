@@ -279,7 +279,7 @@ impl Tally {
                     || budget.allowance.meter.size() * budget.allowance.rate.period / SECOND
                         < budget.allowance.rate.count
             };
-            rule.budget().map_or(rule.kind != Kind::Deny, fine)
+            rule.budget().map_or(matches!(rule.kind, Kind::Places { .. }), fine)
         });
         let fine: Vec<_> = finer_than_a_second.map(|rule| rule.name.as_str()).collect();
         let challenging = limiter.rules().iter().filter(|rule| rule.config.challenge);
@@ -294,6 +294,10 @@ impl Tally {
                 ),
             ),
             (limiter.has_queues(), "Only rules are replayed, and not an upstream's queue.".into()),
+            (
+                limiter.rules().iter().any(|rule| matches!(rule.config.kind, Kind::Bandwidth(_))),
+                "`bandwidth` refuses nothing, and how it would slow transfers is not replayed.".into(),
+            ),
             (limiter.has_pauses(), "The pauses of `obey_retry_after` are not replayed.".into()),
             (
                 self.without_client > 0,

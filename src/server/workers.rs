@@ -67,6 +67,7 @@ async fn work(shared: Arc<Shared>, listeners: Vec<Listener>, mut lifecycle: watc
             accept(listener, worker).await.inspect_err(|error| tracing::error!("cannot accept: {error}"))
         });
     }
+    spawn_local(worker.clone().watch_streams());
     spawn_local(worker.maintain());
     drop(lifecycle.wait_for(|lifecycle| *lifecycle != Lifecycle::Accepting).await);
     drop(accepting);

@@ -85,3 +85,21 @@ async fn a_handler_that_panics_counts_as_a_500() {
         assert!(tokio::spawn(async move { status(&mut router, None).await }).await.is_err());
     }
 }
+
+#[tokio::test]
+async fn a_cost_is_read_from_the_body_as_it_passes() {
+    let layer = RateLimitLayer::from_toml("rule.a = { limit = '100/day', key = 'global', cost_field = 'n' }").unwrap();
+    let answer = async |headers: http::HeaderMap| {
+        assert!(!headers.contains_key("accept-encoding"));
+        ([("content-type", "application/json")], r#"{"n": 60}"#)
+    };
+    let mut router = Router::new().route("/", get(answer)).layer(layer);
+    for expected in [200, 200, 429] {
+        let request = http::Request::builder().header("accept-encoding", "gzip").body(Body::empty()).unwrap();
+        let response = router.call(request).await.unwrap();
+        assert_eq!(response.status(), expected);
+        axum::body::to_bytes(response.into_body(), usize::MAX).await.unwrap();
+    }
+    let error = RateLimitLayer::from_toml("rule.a.bandwidth = '1MB/s'").err().unwrap();
+    assert!(error.to_string().contains("only the proxy"), "{error}");
+}

@@ -6,6 +6,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod admin;
+mod bandwidth;
 mod bounds;
 mod broken_bodies;
 mod browser;
@@ -13,6 +14,7 @@ mod challenge;
 mod commands;
 mod compatibility;
 mod connections;
+mod costs;
 mod docker;
 mod forwarding;
 mod geo;
@@ -20,9 +22,11 @@ mod input;
 mod layer;
 mod limits;
 mod lockouts;
+mod long_answers;
 mod malformed;
 mod outages;
 mod overload;
+mod pauses;
 mod peers;
 mod places;
 mod recipes;

@@ -1,21 +1,6 @@
 //! The files in `config/`, with real requests.
 
-use std::fs;
-
 use crate::support::*;
-
-/// Runs a recipe with each `(from, to)` replaced.
-fn recipe(name: &str, changes: &[(&str, String)]) -> Proxy {
-    let text = fs::read_to_string(source(&format!("config/{name}.toml"))).unwrap();
-    let folder = tempfile::TempDir::new().unwrap();
-    fs::write(
-        folder.path().join("penstock.toml"),
-        changes.iter().fold(text, |text, (from, to)| text.replace(from, to)),
-    )
-    .unwrap();
-    fs::copy(source("config/api-pro-keys.txt"), folder.path().join("api-pro-keys.txt")).unwrap();
-    Proxy::launch(penstock(folder.path()).args(["--listen", "127.0.0.1:0"]), folder)
-}
 
 fn simple(name: &str) -> (App, Proxy) {
     let app = App::start();
@@ -78,17 +63,46 @@ fn api() {
 
 #[test]
 fn sandbox() {
-    let (production, sandbox) = (App::start(), App::start());
-    let proxy = recipe(
-        "sandbox",
-        &[("localhost:3000", production.address.to_string()), ("localhost:3001", sandbox.address.to_string())],
-    );
+    let (app, proxy) = simple("sandbox");
     let statuses = at_once(60, |_| proxy.status("GET /?sleep=20\nHost: sandbox.example.com"));
     assert!(count(&statuses, 200) >= 20);
     assert!(count(&statuses, 429) >= 20);
-    assert!(sandbox.state.most_running.load(std::sync::atomic::Ordering::SeqCst) <= 2);
-    assert!(production.requests().is_empty());
+    assert!(app.state.most_running.load(std::sync::atomic::Ordering::SeqCst) <= 2);
     assert_eq!(proxy.passes(100, "GET /"), 100);
+}
+
+#[test]
+#[ignore = "needs gunicorn"]
+fn the_sandbox_has_two_of_gunicorns_workers_whatever_its_clients_do() {
+    at_once(Abuse::ALL.len(), |index| {
+        let (abuse, app) = (Abuse::ALL[index], SharedApp::workers());
+        let proxy = recipe("sandbox", &[("localhost:3000", app.address.to_string())]);
+        abuse.during(proxy.address, 50, || {
+            eventually("the sandbox is full", || proxy.metric("queue_depth{route='sandbox'}") > 10.0);
+            for _ in 0..40 {
+                assert_eq!(proxy.ask("GET /").text(), "page");
+                pause(100);
+            }
+        });
+        eventually("the app has had work", || app.seconds_with(1) > 2.0);
+        // A worker notes that it is done a moment after its last byte.
+        assert!(app.seconds_with(3) < app.seconds_with(1) / 4.0, "{abuse:?}");
+    });
+}
+
+#[test]
+#[ignore = "needs aiohttp"]
+fn a_sandboxs_websocket_gets_few_messages_through_and_a_ban_closes_it() {
+    let app = SharedApp::event_loop();
+    let proxy = recipe("sandbox", &[("localhost:3000", app.address.to_string())]);
+    let started = std::time::Instant::now();
+    BusyWebSocket::during(proxy.address, |websocket| {
+        eventually("messages pass", || websocket.messages_echoed() > 400);
+        assert!(websocket.messages_echoed() as f64 <= 20.0 + 200.0 * started.elapsed().as_secs_f64());
+        assert_eq!(proxy.ask("GET /").text(), "page");
+        proxy.ban(BusyWebSocket::ADDRESS);
+        eventually("it is closed", || websocket.is_closed.load(std::sync::atomic::Ordering::SeqCst));
+    });
 }
 
 #[test]
@@ -106,7 +120,10 @@ fn third_party() {
     }
     assert!(calls.iter_mut().all(|call| call.read().status() == 200));
     for (number, (request, time, _)) in third_party.seen.lock().unwrap().iter().enumerate() {
-        assert_eq!(request.head, format!("GET /{number} HTTP/1.1\r\nHost: {host}\r\n\r\n"));
+        assert_eq!(
+            request.head,
+            format!("GET /{number} HTTP/1.1\r\nHost: {host}\r\nAuthorization: Bearer secret\r\n\r\n")
+        );
         assert!((*time - started).as_millis() >= 2100 * number as u128);
     }
 }

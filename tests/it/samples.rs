@@ -62,6 +62,7 @@ fn every_sample_passes_check() {
             .env("PENSTOCK_ADMIN_TOKEN", "t")
             .env("REDIS_PASSWORD", "p")
             .env("PASS_SECRET", "s")
+            .env("API_KEY", "k")
             .output()
             .unwrap();
         assert!(output.status.success(), "{sample}\n{}", both_outputs(&output));

@@ -213,6 +213,7 @@ impl<'a> World<'a> {
             ];
             let (reply, counts) = self.random.choice(replies).unwrap();
             drop(passed.ticket.on_reply(reply, now));
+            passed.ticket.on_body_end(now);
             for claim in &passed.claims {
                 if counts && matches!(claim.charging(), Some(Charging::OnAnswer { .. })) {
                     self.note_spent(claim, now);

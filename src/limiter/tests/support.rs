@@ -127,6 +127,7 @@ pub fn exchange(
     ticket.on_send(send_at);
     let headers = self::request(0, &format!("GET / {headers}")).headers;
     drop(ticket.on_reply(Reply::Answered(StatusCode::from_u16(status).unwrap(), &headers), send_at + took));
+    ticket.on_body_end(send_at + took);
     Ok(send_at)
 }
 

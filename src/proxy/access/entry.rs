@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     algorithm::Timestamp,
-    limiter::{Decision, Outcome, Reply, RuleDecision},
+    limiter::{Decision, Outcome, Reply, RuleDecision, Ticket},
     log::{CLIENT_LEFT, LoggedClaim},
     request::{Client, method_overrides},
     store::Clock,
@@ -50,6 +50,7 @@ impl AccessEntry {
             method_override: if log.is_json { method_overrides(&head.headers).next().cloned() } else { None },
             route: None,
             claims: Vec::new(),
+            app_time: None,
         };
         Self(Some(Rc::new(RefCell::new(OpenEntry { log, clock, line, cost_headers: Vec::new() }))))
     }
@@ -126,9 +127,21 @@ impl AccessEntry {
         }
     }
 
-    pub fn set_body_bytes(&self, bytes: u64) {
+    pub fn add_body_bytes(&self, bytes: usize) {
         if let Some(entry) = &self.0 {
-            entry.borrow_mut().line.bytes = bytes;
+            entry.borrow_mut().line.bytes += bytes as u64;
+        }
+    }
+
+    /// The charges that depend on the response body have been made.
+    pub fn on_settled(&self, ticket: &Ticket) {
+        let Some(entry) = &self.0 else { return };
+        let line = &mut entry.borrow_mut().line;
+        line.app_time = ticket.app_time();
+        for (rule, cost) in ticket.body_costs() {
+            for claim in line.claims.iter_mut().filter(|claim| claim.rule == rule.name) {
+                claim.stated = Some(cost.to_string());
+            }
         }
     }
 }

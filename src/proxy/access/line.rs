@@ -38,6 +38,7 @@ pub struct AccessLine {
     pub method_override: Option<HeaderValue>,
     pub route: Option<String>,
     pub claims: Vec<LoggedClaim>,
+    pub app_time: Option<Span>,
 }
 
 #[derive(Clone, Copy)]
@@ -125,6 +126,7 @@ impl AccessLine {
             total: Some(ended - self.arrived),
             unanswered: self.forwarding.is_some_and(|forwarding| forwarding.unanswered),
             claims: Cow::from(&self.claims),
+            app_time: self.app_time,
         })?;
         // JSON leaves DEL and the C1 controls as they are, and terminals act on them.
         for piece in json.split_inclusive(char::is_control) {

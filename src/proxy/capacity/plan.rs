@@ -6,8 +6,8 @@ use bytesize::ByteSize;
 
 use super::machine::Machine;
 use crate::{
-    config::{Config, DEFAULT_MAX_KEYS, Rule},
-    limiter::{ActiveChallenge, Regulars, max_clients},
+    config::{Config, DEFAULT_MAX_KEYS, Kind, Rule},
+    limiter::{ActiveChallenge, BandwidthTable, Regulars, max_clients},
     store::{ExpiringSet, Table},
 };
 
@@ -80,6 +80,10 @@ impl MemoryPlan {
 
     /// The most that one rule's keys take.
     pub fn bytes_for(rule: &Rule, max_keys: usize, config: &Config) -> usize {
+        if let Kind::Bandwidth(_) = rule.kind {
+            let keys = if rule.key.is_global() { 1 } else { max_clients(max_keys) };
+            return keys * BandwidthTable::BYTES_PER_KEY;
+        }
         let site_bans = if rule.site_ban.is_some() { max_clients(max_keys) * ExpiringSet::BYTES_PER_MEMBER } else { 0 };
         let Some(budget) = rule.budget() else { return site_bans };
         let keys = if rule.key.is_global() && !rule.challenge { 1 } else { max_keys };

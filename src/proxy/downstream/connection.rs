@@ -11,17 +11,16 @@ use tokio::sync::Notify;
 use super::{
     handshake::Peer,
     limits::{ConnectionCount, ConnectionLimits},
+    relay::Tunnel,
     state::{Busy, ConnectionState},
     tracked_body::TrackedBody,
 };
 use crate::{
     config::Config,
-    limiter::Ticket,
     proxy::{
         capacity::{Account, Allocation, ThreadCapacity, sizes},
         error::ProxyError,
         request_body::RequestBody,
-        transport::Upgraded,
     },
 };
 
@@ -71,12 +70,6 @@ pub struct Connection<H: Handler> {
     _count: ConnectionCount,
 }
 
-/// The app's side of a WebSocket, and the ticket of the request that opened it.
-pub struct Tunnel {
-    pub app: Upgraded,
-    pub ticket: Ticket,
-}
-
 /// A request that has not been given its response.
 pub struct OpenRequest {
     busy: Busy,
@@ -85,7 +78,7 @@ pub struct OpenRequest {
 }
 
 /// Counts a followed request until it is dropped.
-pub struct Followed<'a>(&'a Cell<u32>);
+pub struct Followed<H: Handler>(Rc<Connection<H>>);
 
 impl<H: Handler> Connection<H> {
     pub(super) fn new(
@@ -174,14 +167,9 @@ impl<H: Handler> Connection<H> {
         if self.followed.get() < MAX_STREAMS { Ok(()) } else { Err(ProxyError::Overloaded) }
     }
 
-    pub fn follow_request(&self) -> Followed<'_> {
+    pub fn follow_request(self: &Rc<Self>) -> Followed<H> {
         self.followed.update(|count| count + 1);
-        Followed(&self.followed)
-    }
-
-    /// Waits until the connection has closed, and the room that its followed requests take is needed.
-    pub async fn abandoned(&self) {
-        self.abandon.notified().await;
+        Followed(self.clone())
     }
 
     pub(super) fn is_following(&self) -> bool {
@@ -193,8 +181,15 @@ impl<H: Handler> Connection<H> {
     }
 }
 
-impl Drop for Followed<'_> {
+impl<H: Handler> Followed<H> {
+    /// Waits until the connection has closed, and the room that its followed requests take is needed.
+    pub async fn evicted(&self) {
+        self.0.abandon.notified().await;
+    }
+}
+
+impl<H: Handler> Drop for Followed<H> {
     fn drop(&mut self) {
-        self.0.update(|count| count - 1);
+        self.0.followed.update(|count| count - 1);
     }
 }

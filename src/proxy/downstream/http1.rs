@@ -9,7 +9,7 @@ use hyper_util::rt::TokioIo;
 use tokio::{io::AsyncWriteExt, task::yield_now, time::timeout};
 
 use super::{
-    connection::{Connection, Handler, Tunnel},
+    connection::{Connection, Handler},
     handshake::is_proxy_header,
     http1_socket::{Http1Socket, LineWatch},
     relay::relay,
@@ -116,11 +116,10 @@ async fn finish<H: Handler>(
     match (ending, connection.take_tunnel()) {
         // Hyper does not wait for a 101 to be written. If it has not been, the client cannot follow.
         (Ending::Finished, Some(tunnel)) if !state.is_write_blocked() => {
-            let Tunnel { app, ticket: _ticket } = *tunnel;
             let _busy = state.busy();
             tokio::select! {
                 biased;
-                () = relay(socket, app, &connection.account) => {}
+                () = relay(socket, *tunnel, &connection.account) => {}
                 () = timer.tunnel_expired() => {}
             }
         }

@@ -1,6 +1,7 @@
 //! Carrying a WebSocket's bytes.
 
 use std::{
+    any::Any,
     future::poll_fn,
     io,
     mem::MaybeUninit,
@@ -13,21 +14,39 @@ use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::socket::Socket;
-use crate::proxy::{
-    capacity::{Account, Allocation, sizes},
-    transport::Upgraded,
+use crate::{
+    limiter::Pacer,
+    proxy::{
+        capacity::{Account, Allocation, sizes},
+        open_streams::BanWatch,
+        transport::Upgraded,
+    },
 };
 
 const LARGEST_READ: usize = 16 * 1024;
 
-/// Carries bytes both ways until either side closes.
-pub async fn relay(mut client: Socket, app: Upgraded, account: &Rc<Account>) {
+/// The app's side of a WebSocket, and what applies to it.
+pub struct Tunnel {
+    pub app: Upgraded,
+    pub to_app: Option<Box<Pacer>>,
+    pub to_client: Option<Box<Pacer>>,
+    pub ban: BanWatch,
+    /// The places that last as long as it does.
+    pub held: Box<dyn Any>,
+}
+
+/// Carries bytes both ways until either side closes, or the client is banned.
+pub async fn relay(mut client: Socket, tunnel: Tunnel, account: &Rc<Account>) {
+    let Tunnel { app, to_app, to_client, ban, held: _held } = tunnel;
     let Upgraded { stream: mut app, unread, _allocations } = app;
     let _memory = account.memory(sizes::TUNNEL);
-    let mut to_app = Direction { unwritten: Bytes::new(), has_ended: false, memory: account.memory(0) };
-    let mut to_client = Direction { unwritten: unread.into(), has_ended: false, memory: account.memory(0) };
+    let mut to_app = Direction::new(to_app, account);
+    let mut to_client = Direction::new(to_client, account);
+    to_client.keep(&unread);
+    drop(unread);
     poll_fn(|cx| {
-        let has_ended = to_app.poll_copy(cx, &mut client, &mut app).is_ready()
+        let has_ended = ban.poll(cx).is_ready()
+            || to_app.poll_copy(cx, &mut client, &mut app).is_ready()
             || to_client.poll_copy(cx, &mut app, &mut client).is_ready();
         if has_ended { Poll::Ready(()) } else { Poll::Pending }
     })
@@ -38,11 +57,17 @@ pub async fn relay(mut client: Socket, app: Upgraded, account: &Rc<Account>) {
 struct Direction {
     /// What was read, and the other side has not taken.
     unwritten: Bytes,
+    /// Holds what comes after that, if `bandwidth` applies.
+    pacer: Option<Box<Pacer>>,
     has_ended: bool,
     memory: Allocation,
 }
 
 impl Direction {
+    fn new(pacer: Option<Box<Pacer>>, account: &Rc<Account>) -> Self {
+        Self { unwritten: Bytes::new(), pacer, has_ended: false, memory: account.memory(0) }
+    }
+
     fn poll_copy(
         &mut self,
         cx: &mut Context<'_>,
@@ -57,8 +82,18 @@ impl Direction {
                     written => self.unwritten.advance(written),
                 }
             }
-            self.keep(&[]);
-            ready!(to.as_mut().poll_flush(cx))?;
+            self.unwritten = Bytes::new();
+            if to.as_mut().poll_flush(cx)?.is_pending() {
+                if let Some(pacer) = &mut self.pacer {
+                    pacer.step_aside();
+                }
+                return Poll::Pending;
+            }
+            if let Some(pacer) = self.pacer.as_mut().filter(|pacer| !pacer.is_empty()) {
+                self.unwritten = ready!(pacer.poll_part(cx));
+                continue;
+            }
+            self.memory.resize(0);
             if self.has_ended {
                 return Poll::Ready(Ok(()));
             }
@@ -67,18 +102,24 @@ impl Direction {
             ready!(Pin::new(&mut *from).poll_read(cx, &mut buffer))?;
             let read = buffer.filled();
             self.has_ended = read.is_empty();
-            if !self.has_ended {
-                let written = match to.as_mut().poll_write(cx, read)? {
-                    Poll::Ready(written) => written,
-                    Poll::Pending => 0,
-                };
-                self.keep(&read[written..]);
+            let mut written = 0;
+            if !self.has_ended
+                && self.pacer.is_none()
+                && let Poll::Ready(length) = to.as_mut().poll_write(cx, read)?
+            {
+                written = length;
             }
+            self.keep(&read[written..]);
         }
     }
 
+    /// Keeps bytes that cannot be written yet. None are kept when it is called.
     fn keep(&mut self, bytes: &[u8]) {
-        self.unwritten = Bytes::copy_from_slice(bytes);
         self.memory.resize(bytes.len());
+        let bytes = Bytes::copy_from_slice(bytes);
+        match &mut self.pacer {
+            Some(pacer) => pacer.put(bytes),
+            None => self.unwritten = bytes,
+        }
     }
 }

@@ -38,7 +38,7 @@ impl ActiveUpstream {
             Some(previous) => (previous.queue.clone(), previous.stats.clone()),
             None => (Arc::new(FairQueue::new(clock)), Arc::default()),
         };
-        queue.configure(route.upstream.concurrency, route.upstream.queue);
+        queue.configure(route.upstream.concurrency, route.upstream.queue, route.upstream.streams);
         let state_of = |member| {
             let previous = previous?;
             let index = previous.settings().members.iter().position(|known| known == member)?;

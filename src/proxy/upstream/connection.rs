@@ -1,7 +1,7 @@
 //! One connection to an app, and the task that drives it.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, OnceCell},
     future::poll_fn,
     net::IpAddr,
     rc::Rc,
@@ -32,16 +32,18 @@ pub struct UpstreamConnection {
     pub owner: Option<IpAddr>,
     pub opened: Timestamp,
     pub idle_since: Timestamp,
-    pause: Rc<Pause>,
+    gate: Rc<ReadGate>,
     driver: JoinHandle<Option<Upgraded>>,
 }
 
 /// Keeps hyper from reading the next part of a response while the client has not taken the last. A
 /// download then has one buffer, and not two.
 #[derive(Default)]
-struct Pause {
+struct ReadGate {
     is_paused: Cell<bool>,
-    driver: Cell<Option<Waker>>,
+    driver: OnceCell<Waker>,
+    /// The driver had something to do during the pause.
+    has_missed_wake: Cell<bool>,
     /// The last part, until hyper has read the next. Hyper then cannot reuse that buffer, and makes
     /// one of just the size that it needs. One that it grows in place ends up twice as large.
     last_part: Cell<Bytes>,
@@ -59,24 +61,36 @@ impl UpstreamConnection {
         builder.allow_spaces_after_header_name_in_responses(true).allow_obsolete_multiline_headers_in_responses(true);
         builder.ignore_invalid_headers_in_responses(true);
         let (sender, connection) = builder.handshake(TokioIo::new(AppSocket::new(stream, socket.clone()))).await?;
-        let pause = Rc::<Pause>::default();
-        let driver = spawn_local(drive(connection, pause.clone()));
-        Ok(Self { sender, socket, member, owner: None, opened: now, idle_since: now, pause, driver })
+        let gate = Rc::<ReadGate>::default();
+        let driver = spawn_local(drive(connection, gate.clone()));
+        Ok(Self { sender, socket, member, owner: None, opened: now, idle_since: now, gate, driver })
     }
 
     /// Stops reading, since `part` is on its way to the client.
     pub fn pause(&self, part: &Bytes) {
         // An app that answers as it reads would wait for the rest of the request meanwhile.
         if self.socket.request_body().is_none() {
-            self.pause.is_paused.set(true);
-            self.pause.last_part.set(part.clone());
+            self.gate.is_paused.set(true);
+            self.gate.last_part.set(part.clone());
         }
     }
 
     pub fn resume(&self) {
-        self.pause.is_paused.set(false);
-        if let Some(driver) = self.pause.driver.take() {
-            driver.wake();
+        self.gate.is_paused.set(false);
+        if self.gate.has_missed_wake.take() {
+            self.wake_driver();
+        }
+    }
+
+    /// Tells the app that the client has left. Its response can still be read.
+    pub fn close_sending(&self) {
+        self.socket.abandon();
+        self.wake_driver();
+    }
+
+    fn wake_driver(&self) {
+        if let Some(driver) = self.gate.driver.get() {
+            driver.wake_by_ref();
         }
     }
 
@@ -93,13 +107,14 @@ impl Drop for UpstreamConnection {
     }
 }
 
-async fn drive(mut connection: Connection<TokioIo<AppSocket>, RequestBody>, pause: Rc<Pause>) -> Option<Upgraded> {
+async fn drive(mut connection: Connection<TokioIo<AppSocket>, RequestBody>, gate: Rc<ReadGate>) -> Option<Upgraded> {
     let result = poll_fn(|cx| {
-        if pause.is_paused.get() {
-            pause.driver.set(Some(cx.waker().clone()));
+        gate.driver.get_or_init(|| cx.waker().clone());
+        if gate.is_paused.get() {
+            gate.has_missed_wake.set(true);
             return Poll::Pending;
         }
-        let _last_part = pause.last_part.take();
+        let _last_part = gate.last_part.take();
         connection.poll_unpin(cx)
     });
     result.await.ok()?;

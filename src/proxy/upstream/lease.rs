@@ -103,6 +103,14 @@ async fn finish_sending(connection: UpstreamConnection, stall_timeout: Duration)
 }
 
 impl LeasedBody {
+    /// Tells the app that the client has left.
+    pub fn close_sending(&mut self) {
+        if let Some(lease) = &mut self.lease {
+            lease.is_reusable = false;
+            lease.connection.close_sending();
+        }
+    }
+
     fn end_lease(&mut self) {
         if let Some(lease) = self.lease.take() {
             lease.end(self.head_at);

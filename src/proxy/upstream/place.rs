@@ -38,6 +38,8 @@ pub struct QueueClient {
 pub struct Place {
     place: UpstreamPlace,
     client: QueueClient,
+    /// Whether the time of its answer says anything about the app's load.
+    shows_load: bool,
 }
 
 impl ActiveUpstream {
@@ -93,23 +95,20 @@ impl ActiveUpstream {
         if is_granted && client.kind.is_some() && !is_uploading {
             place.track(now);
         }
-        Ok(is_granted.then_some(Place { place, client }))
+        Ok(is_granted.then_some(Place { place, client, shows_load: false }))
     }
 }
 
 impl Place {
-    /// Frees the place, since the app has answered or never will.
-    pub fn end(mut self, reply: Reply<'_>, now: Timestamp) {
+    /// The response head has come, or never will.
+    pub fn on_reply(&mut self, reply: Reply<'_>, now: Timestamp) {
         // An error is often quick whatever the load, but a late answer is as slow as any.
-        let shows_load = match reply {
+        self.shows_load = match reply {
             Reply::Answered(status, _) | Reply::Failed(status) => {
                 !status.is_server_error() || status == StatusCode::GATEWAY_TIMEOUT
             }
             Reply::Unanswered | Reply::Unsent => false,
         };
-        if shows_load && let Some(kind) = self.client.kind {
-            self.place.count_time(kind);
-        }
         if self.place.is_at_once && matches!(reply, Reply::Answered(..)) {
             // While others wait, a place that was kept free is no sign of anything. It only keeps a regular one.
             let QueueClient { key, other_key, class, regulars, .. } = &self.client;
@@ -119,6 +118,15 @@ impl Place {
             if let Some(other_key) = other_key.filter(|_| !self.place.has_overtaken) {
                 regulars.note_answer(other_key, now);
             }
+        }
+    }
+
+    /// Frees the place at the end of the app's work. Unlike dropping it, this lets `auto` learn from its time.
+    pub fn end(mut self) {
+        if self.shows_load
+            && let Some(kind) = self.client.kind
+        {
+            self.place.count_time(kind);
         }
     }
 }

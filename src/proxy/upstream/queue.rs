@@ -21,7 +21,7 @@ use self::{
 pub use self::{class::Class, scheduler::Request};
 use crate::{
     algorithm::{Span, Timestamp},
-    config::Concurrency,
+    config::{Concurrency, Streams},
     store::Clock,
 };
 
@@ -72,10 +72,11 @@ impl FairQueue {
     }
 
     /// Without a `concurrency`, all that still wait are let through. What `auto` has found is kept.
-    pub fn configure(&self, concurrency: Option<Concurrency>, max_waiting: usize) {
+    pub fn configure(&self, concurrency: Option<Concurrency>, max_waiting: usize, streams: Streams) {
         let now = self.clock.now();
         let mut state = self.state.lock();
         state.scheduler.set_max_waiting(max_waiting);
+        state.scheduler.set_streams(streams);
         let places = match concurrency {
             Some(Concurrency::Auto) if state.auto.is_some() => return,
             Some(Concurrency::Auto) => {

@@ -30,7 +30,7 @@ pub struct AppSocket {
     write_growth: usize,
     /// A write has failed, so the app reads no more.
     is_broken: bool,
-    /// The app has been told that no more of a broken request comes.
+    /// The app has been told that nothing more comes.
     is_half_closed: bool,
     is_shut_down: bool,
 }
@@ -45,6 +45,8 @@ pub struct SocketState {
     /// Alive while the request's body is being sent.
     request_body: RefCell<Weak<BodyProgress>>,
     has_bad_framing: Cell<bool>,
+    /// The response's client has left.
+    is_abandoned: Cell<bool>,
 }
 
 impl SocketState {
@@ -57,6 +59,7 @@ impl SocketState {
             framing: RefCell::default(),
             request_body: RefCell::default(),
             has_bad_framing: Cell::new(false),
+            is_abandoned: Cell::new(false),
         })
     }
 
@@ -72,6 +75,11 @@ impl SocketState {
 
     pub fn has_bad_framing(&self) -> bool {
         self.has_bad_framing.get()
+    }
+
+    /// Has the socket closed for sending when hyper next runs.
+    pub fn abandon(&self) {
+        self.is_abandoned.set(true);
     }
 
     /// Counts the connection on another account.
@@ -159,7 +167,7 @@ impl AsyncWrite for AppSocket {
             return Poll::Ready(Ok(()));
         }
         // Hyper flushes whenever the body has nothing for it, and has written all that came before.
-        if self.state.request_body().is_some_and(|body| body.has_failed()) {
+        if self.state.is_abandoned.get() || self.state.request_body().is_some_and(|body| body.has_failed()) {
             let _ = ready!(Pin::new(&mut self.stream).poll_shutdown(cx));
             self.is_half_closed = true;
             return Poll::Ready(Ok(()));

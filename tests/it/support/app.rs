@@ -59,6 +59,10 @@ impl Drop for Server {
 
 /// Notes what it gets, and answers as the query says: `status`, `sleep` in milliseconds, `size` of the
 /// body, `cost` for an `X-Cost` header, and `gate`, which holds the answer until [`App::open_gate`].
+///
+/// With `parts`, it works on while it writes that many, one `every` so many milliseconds, and as `events` if
+/// that is there. As a worker that only writes, it notices a client's leaving only when a write fails.
+/// It takes any upgrade as a WebSocket, on which it sends each line back.
 pub struct App {
     pub address: SocketAddr,
     pub state: Arc<AppState>,
@@ -135,7 +139,21 @@ impl AppState {
         while asked("gate").is_some() && !self.gate_is_open.load(SeqCst) {
             pause(5);
         }
+        if let Some(parts) = asked("parts") {
+            let content_type = if asked("events").is_some() { "text/event-stream" } else { "text/csv" };
+            let streamed = stream(wire.0.get_mut(), content_type, parts, asked("every").unwrap_or(0));
+            self.running.fetch_sub(1, SeqCst);
+            return streamed.and_then(|()| wire.0.get_mut().write_all(b"0\r\n\r\n"));
+        }
         self.running.fetch_sub(1, SeqCst);
+
+        if request.header("upgrade").is_some() {
+            wire.write("HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n");
+            loop {
+                let line = wire.line()?;
+                wire.write(line);
+            }
+        }
 
         let (status, size) = (asked("status").unwrap_or(200), asked("size").unwrap_or(2));
         let mut head = format!("HTTP/1.1 {status} Fine\r\nX-Received: {received}\r\n");
@@ -147,3 +165,22 @@ impl AppState {
         output.flush()
     }
 }
+
+fn stream(output: &mut impl Write, content_type: &str, parts: u64, every: u64) -> io::Result<()> {
+    output.write_all(chunked_head(content_type).as_bytes())?;
+    for _ in 0..parts {
+        pause(every);
+        output.write_all(&chunk(b"data: {}\n\n"))?;
+    }
+    Ok(())
+}
+
+pub fn chunked_head(content_type: &str) -> String {
+    format!("HTTP/1.1 200 OK\r\nContent-Type: {content_type}\r\nTransfer-Encoding: chunked\r\n\r\n")
+}
+
+pub fn chunk(bytes: &[u8]) -> Vec<u8> {
+    [format!("{:x}\r\n", bytes.len()).as_bytes(), bytes, b"\r\n"].concat()
+}
+
+pub const WEBSOCKET: &str = "GET /ws\nConnection: Upgrade\nUpgrade: websocket";

@@ -9,6 +9,7 @@ mod process;
 mod proxy;
 mod redis;
 mod relay;
+mod sandbox;
 mod scrapers;
 mod sites;
 mod visitor;
@@ -20,8 +21,8 @@ use std::{
 };
 
 pub use self::{
-    app::*, browser::*, certificates::*, crashes::*, flood::*, process::*, proxy::*, redis::*, relay::*, scrapers::*,
-    sites::*, visitor::*, wire::*,
+    app::*, browser::*, certificates::*, crashes::*, flood::*, process::*, proxy::*, redis::*, relay::*, sandbox::*,
+    scrapers::*, sites::*, visitor::*, wire::*,
 };
 
 /// Longer than anything should take on a busy machine.

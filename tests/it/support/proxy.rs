@@ -2,14 +2,14 @@
 
 use std::{
     fs,
-    net::SocketAddr,
+    net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     process::Command,
 };
 
 use tempfile::TempDir;
 
-use super::{App, Message, Process, Signal, connect, connect_from, eventually};
+use super::{App, Message, Process, Signal, connect, connect_from, eventually, source};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_penstock");
 
@@ -41,6 +41,16 @@ pub fn folder_with(config: &str) -> TempDir {
 pub fn whole(config: &str) -> String {
     let listen = if config.starts_with("listen") { "" } else { "listen = '127.0.0.1:0'\n" };
     format!("{listen}{}\n", config.replace("; ", "\n"))
+}
+
+/// Runs a file of `config/` with each `(from, to)` replaced, and an admin port.
+pub fn recipe(name: &str, changes: &[(&str, String)]) -> Proxy {
+    let text = fs::read_to_string(source(&format!("config/{name}.toml"))).unwrap();
+    let text = changes.iter().fold(text, |text, (from, to)| text.replace(from, to));
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("penstock.toml"), format!("{ADMIN}\n{text}")).unwrap();
+    fs::copy(source("config/api-pro-keys.txt"), folder.path().join("api-pro-keys.txt")).unwrap();
+    Proxy::launch(penstock(folder.path()).args(["--listen", "127.0.0.1:0"]).env("API_KEY", "secret"), folder)
 }
 
 pub struct Proxy {
@@ -111,6 +121,17 @@ impl Proxy {
     pub fn api(&self, name: &str, body: &str) -> Message {
         let method = if name == "status" { "GET" } else { "POST" };
         connect(self.admin_address()).post(&format!("{method} /api/{name}\nAuthorization: Bearer {TOKEN}"), body)
+    }
+
+    pub fn ban(&self, address: Ipv4Addr) {
+        assert_eq!(self.api("ban", &format!(r#"{{"address": "{address}", "for": "1h"}}"#)).status(), 200);
+    }
+
+    /// What a key has spent under a rule, and not got back.
+    pub fn spent(&self, rule: &str, key: &str) -> u64 {
+        let status =
+            &self.api("inspect", &serde_json::json!({ "rule": rule, "key": key }).to_string()).json()["rules"][0];
+        status["limit"].as_u64().unwrap() - status["remaining"].as_u64().unwrap()
     }
 
     /// A sample of `/metrics`, named without `penstock_` and with `'` for `"`.

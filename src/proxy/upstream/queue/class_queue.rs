@@ -32,14 +32,28 @@ pub struct ClassQueue {
     /// Whether every second turn goes by age.
     alternates: bool,
     oldest_is_next: bool,
-    /// The most places that one client's unfinished uploads hold.
-    max_uploads: usize,
+    bounds: ClientBounds,
     clients: HashMap<Key, ClientState>,
     orders: Orders,
     pub waiting: usize,
     pub running: usize,
     /// Running requests whose bodies are still arriving.
     pub uploads: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct ClientBounds {
+    /// The most places that one client's unfinished uploads hold.
+    pub uploads: usize,
+    /// A client with this many places gets another only if no other client wants it.
+    pub share: usize,
+}
+
+/// A client's first waiting request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Candidate {
+    pub has_its_share: bool,
+    pub id: RequestId,
 }
 
 #[derive(Default)]
@@ -83,9 +97,9 @@ struct Orders {
 
 #[derive(Default)]
 struct Candidates {
-    by_age: BTreeSet<RequestId>,
-    /// By their clients' use and running requests.
-    by_use: BTreeSet<(Option<Level>, usize, RequestId)>,
+    by_age: BTreeSet<Candidate>,
+    /// By whether their clients have their share, their use and their running requests.
+    by_use: BTreeSet<(bool, Option<Level>, usize, RequestId)>,
 }
 
 /// Whether a client is being put into the orders, or taken out.
@@ -105,12 +119,13 @@ impl Entry {
 }
 
 impl Orders {
-    fn update(&mut self, entry: Entry, client: Key, state: &ClientState, max_uploads: usize) {
-        let next_upload = if state.uploads < max_uploads { state.waiting_uploads.first() } else { None };
+    fn update(&mut self, entry: Entry, client: Key, state: &ClientState, bounds: ClientBounds) {
+        let has_its_share = state.running >= bounds.share;
+        let next_upload = if state.uploads < bounds.uploads { state.waiting_uploads.first() } else { None };
         for (candidates, next) in [(&mut self.whole, state.waiting.first()), (&mut self.uploading, next_upload)] {
-            if let Some(&next) = next {
-                entry.apply(&mut candidates.by_age, next);
-                entry.apply(&mut candidates.by_use, (state.used, state.running, next));
+            if let Some(&id) = next {
+                entry.apply(&mut candidates.by_age, Candidate { has_its_share, id });
+                entry.apply(&mut candidates.by_use, (has_its_share, state.used, state.running, id));
             }
         }
         if let Some(&newest) = state.waiting.last().max(state.waiting_uploads.last()) {
@@ -132,7 +147,7 @@ impl ClassQueue {
         Self {
             alternates,
             oldest_is_next: false,
-            max_uploads: 1,
+            bounds: ClientBounds { uploads: 1, share: usize::MAX },
             clients: HashMap::default(),
             orders: Orders::default(),
             waiting: 0,
@@ -141,11 +156,13 @@ impl ClassQueue {
         }
     }
 
-    pub fn set_max_uploads(&mut self, max_uploads: usize) {
-        self.max_uploads = max_uploads;
-        self.orders.uploading = Candidates::default();
-        for (&client, state) in self.clients.iter().filter(|(_, state)| !state.waiting_uploads.is_empty()) {
-            self.orders.update(Entry::Insert, client, state, max_uploads);
+    pub fn set_bounds(&mut self, bounds: ClientBounds) {
+        if std::mem::replace(&mut self.bounds, bounds) == bounds {
+            return;
+        }
+        self.orders = Orders::default();
+        for (&client, state) in &self.clients {
+            self.orders.update(Entry::Insert, client, state, bounds);
         }
     }
 
@@ -165,13 +182,14 @@ impl ClassQueue {
     }
 
     /// The request whose turn it is. `may_upload` is whether that can be an unfinished upload.
-    pub fn next(&self, may_upload: bool) -> Option<RequestId> {
+    pub fn next(&self, may_upload: bool) -> Option<Candidate> {
         let both = [&self.orders.whole, &self.orders.uploading];
         let candidates = if may_upload { &both[..] } else { &both[..1] };
         if self.oldest_is_next {
             candidates.iter().filter_map(|candidates| candidates.by_age.first()).min().copied()
         } else {
-            candidates.iter().filter_map(|candidates| candidates.by_use.first()).min().map(|&(_, _, id)| id)
+            let first = candidates.iter().filter_map(|candidates| candidates.by_use.first()).min();
+            first.map(|&(has_its_share, _, _, id)| Candidate { has_its_share, id })
         }
     }
 
@@ -211,9 +229,9 @@ impl ClassQueue {
     /// Changes a client's state, and its position in each order.
     fn change(&mut self, client: Key, change: impl FnOnce(&mut ClientState)) {
         let state = self.clients.entry(client).or_default();
-        self.orders.update(Entry::Remove, client, state, self.max_uploads);
+        self.orders.update(Entry::Remove, client, state, self.bounds);
         change(state);
-        self.orders.update(Entry::Insert, client, state, self.max_uploads);
+        self.orders.update(Entry::Insert, client, state, self.bounds);
     }
 
     /// Forgets two, if it can. Each request adds at most one, so that keeps up.
@@ -245,10 +263,11 @@ mod tests {
     /// The next request, by a pass over all that wait.
     fn by_scanning(queue: &ClassQueue, waiting: &[Request], may_upload: bool) -> Option<RequestId> {
         let all = waiting.iter().map(|(id, client, is_uploading)| (*id, &queue.clients[client], *is_uploading));
-        let eligible =
-            all.filter(|(_, state, is_uploading)| !is_uploading || (may_upload && state.uploads < queue.max_uploads));
-        let ranks = eligible.map(|(id, state, _)| (state.used, state.running, id));
-        if queue.oldest_is_next { ranks.map(|rank| rank.2).min() } else { ranks.min().map(|rank| rank.2) }
+        let eligible = all
+            .filter(|(_, state, is_uploading)| !is_uploading || (may_upload && state.uploads < queue.bounds.uploads));
+        let ranks = eligible.map(|(id, state, _)| (state.running >= queue.bounds.share, state.used, state.running, id));
+        let first = if queue.oldest_is_next { ranks.min_by_key(|rank| (rank.0, rank.3)) } else { ranks.min() };
+        first.map(|rank| rank.3)
     }
 
     #[test]
@@ -262,10 +281,10 @@ mod tests {
             let id = RequestId { has_alternative: random.bool(), number };
             elapsed = elapsed + random.u64(..200) * MILLISECOND;
             let may_upload = random.bool();
-            let next = queue.next(may_upload);
+            let next = queue.next(may_upload).map(|candidate| candidate.id);
             assert_eq!(next, by_scanning(&queue, &waiting, may_upload));
             match random.u8(..20) {
-                0 => queue.set_max_uploads(random.usize(1..4)),
+                0 => queue.set_bounds(ClientBounds { uploads: random.usize(1..4), share: random.usize(1..6) }),
                 1..7 => {
                     let (client, is_uploading) = (Key(random.u64(..8)), random.bool());
                     queue.add_waiting(id, client, is_uploading, elapsed);

@@ -14,10 +14,11 @@ use tokio::sync::oneshot;
 
 use super::{
     class::Class,
-    class_queue::{ClassQueue, RequestId},
+    class_queue::{ClassQueue, ClientBounds, RequestId},
 };
 use crate::{
     algorithm::{SECOND, Span, Timestamp},
+    config::Streams,
     request::Key,
 };
 
@@ -32,6 +33,7 @@ const FLOODING_AFTER: Span = SECOND;
 pub struct Scheduler {
     places: Places,
     max_waiting: usize,
+    streams: Streams,
     waiting: HashMap<RequestId, Waiting>,
     running: HashMap<RequestId, Running>,
     /// In the order of [`Class::ALL`].
@@ -122,6 +124,7 @@ impl Scheduler {
         Self {
             places: Places::all(0),
             max_waiting: 0,
+            streams: Streams::Release,
             waiting: HashMap::default(),
             running: HashMap::default(),
             classes: Class::ALL.map(state),
@@ -157,17 +160,27 @@ impl Scheduler {
         self.max_waiting = max_waiting;
     }
 
+    pub fn set_streams(&mut self, streams: Streams) {
+        self.streams = streams;
+        self.bound_clients();
+    }
+
     pub fn set_places(&mut self, places: Places, now: Timestamp) {
         self.charge_running(now);
-        if places.total != self.places.total {
-            for state in &mut self.classes {
-                // One client has at most half of what its class may have, so it never locks the others out.
-                let of_class = if state.class.is_regular() { places.total } else { places.half() };
-                state.queue.set_max_uploads((of_class / 2).max(1));
-            }
-        }
         self.places = places;
+        self.bound_clients();
         self.grant_free_places(now);
+    }
+
+    fn bound_clients(&mut self) {
+        let places = self.places;
+        // A stream can keep its place for minutes, so turns alone would let one client have them all.
+        let share = if self.streams == Streams::Hold { places.half() } else { usize::MAX };
+        for state in &mut self.classes {
+            // One client has at most half of what its class may have, so it never locks the others out.
+            let of_class = if state.class.is_regular() { places.total } else { places.half() };
+            state.queue.set_bounds(ClientBounds { uploads: (of_class / 2).max(1), share });
+        }
     }
 
     /// `grant` is sent to when the request has its place, and dropped if it is shed.
@@ -258,7 +271,10 @@ impl Scheduler {
         let eligible = self.classes.iter().filter(|state| state.queue.waiting > 0 && self.may_run(state, now));
         let candidates =
             eligible.filter_map(|state| Some((state.service, state.queue.next(self.may_upload(state.class))?)));
-        candidates.min_by(|one, other| one.0.total_cmp(&other.0)).map(|(_, id)| id)
+        let first = candidates.min_by(|(one_service, one), (other_service, other)| {
+            one.has_its_share.cmp(&other.has_its_share).then(one_service.total_cmp(other_service))
+        });
+        first.map(|(_, candidate)| candidate.id)
     }
 
     /// Whether a class may take a place that is free.

@@ -74,9 +74,10 @@ impl Site {
         let client = upstream.queue_client(&facts, client, limiter.now()).unwrap();
         let has_alternative = client.can_be_challenged && takes != ASSET;
         let place = upstream.wait_for_place(client, has_alternative, &mut RequestBody::default(), limiter).await;
-        let Some(place) = place.unwrap() else { return false };
+        let Some(mut place) = place.unwrap() else { return false };
         sleep(takes).await;
-        place.end(Reply::Answered(StatusCode::OK, &headers), limiter.now());
+        place.on_reply(Reply::Answered(StatusCode::OK, &headers), limiter.now());
+        place.end();
         self.searches_answered.update(|count| count + u32::from(takes == SEARCH));
         true
     }

@@ -4,6 +4,7 @@ use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use crate::{
     algorithm::{DAY, HOUR, MILLISECOND, Timestamp},
+    config::Streams,
     proxy::upstream::queue::{
         Class::{self, *},
         Request,
@@ -182,4 +183,20 @@ fn a_probe_holds_back_floods_and_nobody_else() {
         queue.enter(class, client, false);
     }
     assert_eq!(queue.states(), "RRwRR");
+}
+
+#[test]
+fn with_held_streams_a_client_has_half_the_places_while_others_wait_and_else_all() {
+    for (streams, expected) in [(Streams::Hold, "--RRwwRR"), (Streams::Release, "--RRRRww")] {
+        let mut queue = Queue::new(4, 100);
+        queue.scheduler.set_streams(streams);
+        for (class, client) in [[(Regular, 1); 6].as_slice(), &[(Stranger, 2); 2]].concat() {
+            queue.enter(class, client, false);
+        }
+        assert_eq!(queue.states(), "RRRRwwww");
+        for number in 0..2 {
+            queue.scheduler.leave(request(number), queue.now);
+        }
+        assert_eq!(queue.states(), expected);
+    }
 }
