@@ -131,7 +131,7 @@ pub fn shared_bandwidth(lab: &Lab) {
 
 /// A thousand downloads that each have a speed of their own, which nginx gives with `limit_rate`.
 pub fn slowed(lab: &Lab) {
-    for kilobytes in [10, 100, 500] {
+    for kilobytes in [10, 100, 300] {
         println!("  at {kilobytes} KB/s each:");
         let rule = format!("rule.a = {{ key = 'query:client', bandwidth = '{kilobytes}KiB/s' }}");
         let subjects = [

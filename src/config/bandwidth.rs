@@ -21,9 +21,10 @@ pub(super) fn read(table: &Section<'_>, node: Node<'_>) -> Option<Bandwidth> {
 
 fn speed(text: &str) -> Result<(u64, Span), &'static str> {
     const FORM: &str = "`bandwidth` is SIZE/PERIOD, such as \"1MB/s\" or \"500KB/s\"";
-    let lower = text.to_ascii_lowercase();
-    if lower.contains("bit") || lower.contains("bps") || ["Kb", "Mb", "Gb"].iter().any(|unit| text.contains(unit)) {
-        return Err("this reads as bits, and `bandwidth` is in bytes: 8 megabits a second are \"1MB/s\"");
+    if text.to_ascii_lowercase().contains("bit") || text.contains('b') {
+        return Err(
+            "a small `b` can mean bits, and `bandwidth` is in bytes, with a capital: 8 megabits a second are \"1MB/s\"",
+        );
     }
     let (size, period) = Rate::split(text).ok().filter(|(_, period)| !period.is_zero()).ok_or(FORM)?;
     Ok((size::parse(size).ok_or(FORM)?, period))

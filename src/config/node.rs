@@ -55,6 +55,10 @@ impl<'a> Node<'a> {
         self.value.get_ref().is_table()
     }
 
+    pub fn has_variable(&self) -> bool {
+        self.value.get_ref().as_str().is_some_and(|text| text.contains("${"))
+    }
+
     /// The value as text. Numbers and booleans count, so `8` and `"${WORKERS}"` read alike.
     pub fn text(&self) -> Option<String> {
         self.check(match self.value.get_ref() {
@@ -161,8 +165,11 @@ impl<'a> Node<'a> {
         let (entries, unknown): (Vec<_>, Vec<_>) =
             self.entries().into_iter().partition(|entry| names.contains(&entry.name));
         for entry in &unknown {
-            let fix =
-                home_of(entry.name).map_or_else(|| suggest(entry.name, &names), |home| format!("it belongs {home}"));
+            let is_singular = names.iter().any(|name| name.strip_suffix('s') == Some(entry.name));
+            let fix = match home_of(entry.name) {
+                Some(home) if !is_singular => format!("it belongs {home}"),
+                _ => suggest(entry.name, &names),
+            };
             let message = format!("unknown key `{}`: {fix}", entry.name.escape_debug());
             self.source.reject(entry.name_span(), message);
         }

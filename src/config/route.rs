@@ -274,6 +274,12 @@ fn upstream(node: Node<'_>, own: &[Listen], trust: &Trust) -> Option<Upstream> {
 }
 
 fn request_headers(node: Node<'_>) -> Vec<(HeaderName, HeaderValue)> {
+    if node
+        .require(node.is_table(), "`headers` is a table, such as { Authorization = \"Bearer ${API_KEY}\" }")
+        .is_none()
+    {
+        return Vec::new();
+    }
     let mut names = HashSet::new();
     let read = |entry: Node<'_>| {
         let name = entry.check(header_name(entry.name))?;
@@ -282,6 +288,10 @@ fn request_headers(node: Node<'_>) -> Vec<(HeaderName, HeaderValue)> {
         entry.require(!is_framing, "this header belongs to the connection, so Penstock writes it itself")?;
         entry.require(names.insert(name.clone()), "this header is set twice, in different letter cases")?;
         let mut value = header_value(entry)?;
+        entry.require(
+            !value.is_empty() || !entry.has_variable(),
+            "the variable is empty. To remove a header, write \"\"",
+        )?;
         value.set_sensitive(true);
         Some((name, value))
     };

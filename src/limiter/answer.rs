@@ -18,6 +18,7 @@ pub struct Answer {
     costs: Vec<BodyCost>,
     /// The app is expected to state a cost.
     is_success: bool,
+    has_ended: bool,
     has_client_left: bool,
 }
 
@@ -37,7 +38,14 @@ struct BodyCost {
 
 impl Answer {
     pub fn new(sent_at: Timestamp) -> Self {
-        Self { sent_at, work: Work::Unwatched, costs: Vec::new(), is_success: false, has_client_left: false }
+        Self {
+            sent_at,
+            work: Work::Unwatched,
+            costs: Vec::new(),
+            is_success: false,
+            has_ended: false,
+            has_client_left: false,
+        }
     }
 
     /// Starts to read the body for the permits that have `cost_field`, and are not yet charged.
@@ -95,6 +103,7 @@ impl Answer {
 
     /// The body has ended where the app meant it to.
     pub fn on_body_end(&mut self) {
+        self.has_ended = true;
         for cost in &mut self.costs {
             cost.reader.finish();
         }
@@ -104,7 +113,7 @@ impl Answer {
     pub fn settle(&mut self, permits: &mut [Permit], now: Timestamp) {
         self.end_work(permits, now);
         for cost in self.costs.iter_mut().filter(|cost| cost.charged.is_none()) {
-            cost.charge(&mut permits[cost.permit], self.is_success, self.has_client_left, now);
+            cost.charge(&mut permits[cost.permit], self.is_success && self.has_ended, self.has_client_left, now);
         }
     }
 
@@ -136,6 +145,11 @@ impl Answer {
         }
     }
 
+    /// How long the work has waited for the client, unless it has ended.
+    pub fn client_wait(&self) -> Option<Span> {
+        if let Work::Watched(work) = &self.work { Some(work.waited) } else { None }
+    }
+
     /// How long the app has worked, once that is over.
     pub fn app_time(&self) -> Option<Span> {
         if let Work::Ended(took) = self.work { Some(took) } else { None }
@@ -148,10 +162,9 @@ impl Answer {
 }
 
 impl BodyCost {
-    fn charge(&mut self, permit: &mut Permit, is_success: bool, has_client_left: bool, now: Timestamp) {
+    fn charge(&mut self, permit: &mut Permit, expects_cost: bool, has_client_left: bool, now: Timestamp) {
         let rule = &permit.rule;
-        if is_success
-            && !has_client_left
+        if expects_cost
             && self.reader.stated().is_none()
             && let Some(source) = rule.config.cost_source()
             && !rule.has_logged_bad_cost.swap(true, Relaxed)

@@ -18,8 +18,10 @@ pub const EVENT_STREAM: &str = "text/event-stream";
 
 pub struct AppWork {
     clock: Clock,
-    /// What is left of the time that it may wait for its client. `None` is without end.
-    wait_left: Option<Span>,
+    /// How long it may wait for its client. `None` is without end.
+    max_wait: Option<Span>,
+    /// How long it has, before the present wait.
+    pub(super) waited: Span,
     /// `None` while it waits for the app.
     waiting_since: Option<Timestamp>,
 }
@@ -28,12 +30,12 @@ impl AppWork {
     pub fn new<B>(response: &Response<B>, streams: Streams, clock: Clock, now: Timestamp) -> Self {
         let is_stream = response.status() == StatusCode::SWITCHING_PROTOCOLS
             || media_type(response.headers()).eq_ignore_ascii_case(EVENT_STREAM);
-        let wait_left = match streams {
+        let max_wait = match streams {
             Streams::Hold => None,
             Streams::Release if is_stream => Some(Span::ZERO),
             Streams::Release => Some(MAX_CLIENT_WAIT),
         };
-        Self { clock, wait_left, waiting_since: Some(now) }
+        Self { clock, max_wait, waited: Span::ZERO, waiting_since: Some(now) }
     }
 
     pub fn now(&self) -> Timestamp {
@@ -42,13 +44,13 @@ impl AppWork {
 
     /// When it stopped counting as the app's work, if it has by `now`.
     pub fn released_at(&self, now: Timestamp) -> Option<Timestamp> {
-        Some(self.waiting_since? + self.wait_left?).filter(|&released_at| released_at <= now)
+        Some(self.waiting_since? + (self.max_wait? - self.waited)).filter(|&released_at| released_at <= now)
     }
 
     /// The client has taken all that came so far.
     pub fn wait_for_app(&mut self, now: Timestamp) {
         if let Some(since) = self.waiting_since.take() {
-            self.wait_left = self.wait_left.map(|left| left - (now - since));
+            self.waited = self.waited + (now - since);
         }
     }
 

@@ -54,7 +54,7 @@ type KeyLanes = [Mutex<Lane>; 2];
 pub struct Pacer {
     shares: SmallVec<[Share; 1]>,
     direction: Direction,
-    /// In this time, each of a key's waiting transfers gets one part.
+    /// A transfer that is alone gets one part in this time.
     round: Span,
     /// What has been read, and not yet let through.
     unsent: Bytes,
@@ -106,7 +106,7 @@ impl BandwidthTable {
 impl Pacer {
     pub(super) fn new(shares: SmallVec<[Share; 1]>, direction: Direction, transfer: Transfer, clock: Clock) -> Self {
         let round = Span::from_millis(match transfer {
-            Transfer::Body => 500,
+            Transfer::Body => 1000,
             Transfer::WebSocket => 20,
         });
         Self { shares, direction, round, unsent: Bytes::new(), clock, timer: None }

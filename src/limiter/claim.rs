@@ -11,8 +11,8 @@ use super::{
     rule::ActiveRule,
 };
 use crate::{
-    algorithm::{MINUTE, Span, Timestamp},
-    config::{Budget, Kind},
+    algorithm::{MINUTE, SECOND, Span, Timestamp},
+    config::{Allowance, Budget, Kind},
     request::{Facts, Identity, Key, KeyError, OnMissingKey, Pausing},
     store::{Charge, CheckResult, CheckStatus, Mode, Undo},
 };
@@ -174,10 +174,15 @@ impl<'a> Claim<'a> {
         self.is_charged_on_arrival() && !self.max_wait().is_zero() && self.is_counted()
     }
 
-    /// Whether the rule spreads requests out by holding them. One with a long period is a quota, and no pace.
-    fn sets_pace(&self) -> bool {
+    /// Whether the rule sets a pace by holding requests, and its bucket still has tokens from during a pause.
+    /// One with a long period is a quota, and no pace.
+    fn forbids_burst(&self, pausing: Pausing) -> bool {
+        let Pausing::Ended(ago) = pausing else { return false };
         let allowance = self.rule.config.budget().and_then(|budget| budget.allowance_in(self.tier));
-        self.can_be_held() && allowance.is_some_and(|allowance| allowance.rate.period <= MINUTE)
+        // Clients that were told to come back at the end do so up to a second late, since `Retry-After` is rounded up.
+        let applies =
+            |allowance: &Allowance| allowance.rate.period <= MINUTE && ago <= allowance.meter.period() + SECOND;
+        self.can_be_held() && allowance.is_some_and(applies)
     }
 
     /// Whether the rule will hold the request, by what this node knows before the store is asked.
@@ -269,7 +274,7 @@ impl<'a> Claim<'a> {
             Some(PermitKind::Reservation { before, .. }) => Mode::Fit { reserved: before },
             Some(PermitKind::Turn(_)) => Mode::Prepaid,
             _ if !self.is_counted() => Mode::Prepaid,
-            _ if pausing == Pausing::JustEnded && self.sets_pace() => Mode::TakeAll { max_wait: self.max_wait() },
+            _ if self.forbids_burst(pausing) => Mode::TakeAll { max_wait: self.max_wait() },
             _ => Mode::Take { max_wait: self.max_wait() },
         };
         // A request that reserves nothing is still charged what its answer states, so it needs one token left.

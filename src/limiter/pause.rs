@@ -16,9 +16,6 @@ use crate::{
 
 const LONGEST: Span = HOUR;
 
-/// Clients that were told to come back at a pause's end do so within this, since `Retry-After` is rounded up.
-const AFTERMATH: Span = Span::from_secs(2);
-
 /// One upstream's pauses. The store has them, so they outlive a restart and reach other nodes.
 pub struct Pause {
     paused: Arc<ExpiringSet>,
@@ -74,8 +71,10 @@ impl Pause {
         let now = clock.now();
         match self.remaining(now) {
             Some(remaining) => Pausing::TooLong(remaining),
-            None if now < Timestamp::from_micros(self.latest_end.load(Relaxed)) + AFTERMATH => Pausing::JustEnded,
-            None => Pausing::Possible,
+            None => match Timestamp::from_micros_or_none(self.latest_end.load(Relaxed)) {
+                Some(end) => Pausing::Ended(now - end),
+                None => Pausing::Possible,
+            },
         }
     }
 }

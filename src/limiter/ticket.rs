@@ -115,9 +115,11 @@ impl Ticket {
     pub fn on_send(&mut self, now: Timestamp) {
         self.send_at = now;
         self.progress = Progress::Sent;
-        for permit in &mut self.permits {
-            permit.commit();
-        }
+    }
+
+    /// It is not sent after all, and is to be charged nothing.
+    pub fn withdraw(&mut self) {
+        self.progress = Progress::Waiting { slot: None };
     }
 
     /// The response head has come, or never will.
@@ -147,7 +149,7 @@ impl Ticket {
 
     /// Whether a rule is waiting for the response body.
     pub fn needs_body(&self) -> bool {
-        matches!(self.progress, Progress::Replied(Some(_)))
+        self.answer().is_some()
     }
 
     /// Has `work` decide when the app's time ends, which is otherwise with the body.
@@ -159,33 +161,33 @@ impl Ticket {
 
     /// Whether the app still counts as working on the body. Its time is charged as soon as it does not.
     pub fn check_work(&mut self, now: Timestamp) -> bool {
-        self.answer().is_some_and(|(answer, permits)| answer.check_work(permits, now))
+        self.answer_mut().is_some_and(|(answer, permits)| answer.check_work(permits, now))
     }
 
     /// The client has taken all of the body so far, so the app is asked for more.
     pub fn on_poll(&mut self) {
-        if let Some((answer, permits)) = self.answer() {
+        if let Some((answer, permits)) = self.answer_mut() {
             answer.on_poll(permits);
         }
     }
 
     /// The app has given the next part of the body.
     pub fn on_data(&mut self, data: &[u8]) {
-        if let Some((answer, permits)) = self.answer() {
+        if let Some((answer, permits)) = self.answer_mut() {
             answer.on_data(permits, data);
         }
     }
 
     /// The rest of the body, if it is read, goes to nobody.
     pub fn on_client_left(&mut self) {
-        if let Some((answer, _)) = self.answer() {
+        if let Some((answer, _)) = self.answer_mut() {
             answer.on_client_left();
         }
     }
 
     /// The app has given all of the body.
     pub fn on_body_end(&mut self, now: Timestamp) {
-        if let Some((answer, permits)) = self.answer() {
+        if let Some((answer, permits)) = self.answer_mut() {
             answer.on_body_end();
             answer.settle(permits, now);
         }
@@ -193,27 +195,31 @@ impl Ticket {
 
     /// As [`Self::on_body_end`], for a body that is not there to read. `logged` gives what it cost under a rule.
     pub fn on_logged_body_end(&mut self, logged: impl Fn(&Rule) -> Option<u64>, now: Timestamp) {
-        if let Some((answer, permits)) = self.answer() {
+        if let Some((answer, permits)) = self.answer_mut() {
             answer.settle_as_logged(permits, |permit| logged(&permit.rule.config), now);
         }
     }
 
     /// No more of the body is read, so it is charged by what has come.
     pub fn settle_body(&mut self, now: Timestamp) {
-        if let Some((answer, permits)) = self.answer() {
+        if let Some((answer, permits)) = self.answer_mut() {
             answer.settle(permits, now);
         }
     }
 
+    /// How long the body has waited for the client, while the app counts as working on it.
+    pub fn client_wait(&self) -> Option<Span> {
+        self.answer()?.client_wait()
+    }
+
     /// How long the app has worked, if that was followed beyond the head and is over.
     pub fn app_time(&self) -> Option<Span> {
-        if let Progress::Replied(answer) = &self.progress { answer.as_ref()?.app_time() } else { None }
+        self.answer()?.app_time()
     }
 
     /// What each rule with `cost_field` has charged.
     pub fn body_costs(&self) -> impl Iterator<Item = (&Rule, u64)> {
-        let answer = if let Progress::Replied(answer) = &self.progress { answer.as_deref() } else { None };
-        let costs = answer.into_iter().flat_map(Answer::body_costs);
+        let costs = self.answer().into_iter().flat_map(Answer::body_costs);
         costs.map(|(permit, cost)| (&self.permits[permit].rule.config, cost))
     }
 
@@ -232,6 +238,7 @@ impl Ticket {
     fn settle_head(&mut self, reply: Reply<'_>, now: Timestamp) -> Vec<JoinHandle<()>> {
         let mut tasks = Vec::new();
         let Progress::Sent = self.progress else { return tasks };
+        self.permits.iter_mut().for_each(Permit::commit);
         let mut needs_body = false;
         for permit in self.permits.iter_mut().filter(|permit| permit.is_unsettled()) {
             match reply.cost(permit, now - self.send_at) {
@@ -248,7 +255,11 @@ impl Ticket {
         tasks
     }
 
-    fn answer(&mut self) -> Option<(&mut Answer, &mut [Permit])> {
+    fn answer(&self) -> Option<&Answer> {
+        if let Progress::Replied(answer) = &self.progress { answer.as_deref() } else { None }
+    }
+
+    fn answer_mut(&mut self) -> Option<(&mut Answer, &mut [Permit])> {
         if let Progress::Replied(Some(answer)) = &mut self.progress { Some((answer, &mut self.permits)) } else { None }
     }
 

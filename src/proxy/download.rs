@@ -21,9 +21,11 @@ use crate::{
     store::Clock,
 };
 
-/// An abandoned answer is read for at least this long, or this many bytes, before its connection is closed.
-const DRAIN_FOR: Duration = Duration::from_secs(1);
-const DRAIN_BYTES: usize = 1_000_000;
+/// An abandoned answer is watched twice, each time until a part comes after this long.
+const WATCH_FOR: Duration = Duration::from_millis(500);
+
+/// It is read no further than this, which is more than the kernel's buffers can hold.
+const MAX_DRAINED: usize = 12_000_000;
 
 pub struct Download {
     body: LeasedBody,
@@ -108,11 +110,13 @@ impl Download {
     fn on_body_end(&mut self) {
         self.is_over = true;
         let Held { ticket, place, clock, .. } = &mut self.held;
-        if ticket.needs_body() {
-            ticket.on_body_end(clock.now());
+        if !ticket.needs_body() {
+            return;
         }
-        if let Some(place) = place.take() {
-            place.end();
+        let client_wait = ticket.client_wait();
+        ticket.on_body_end(clock.now());
+        if let Some((place, client_wait)) = place.take().zip(client_wait) {
+            place.end(client_wait);
         }
     }
 
@@ -133,26 +137,29 @@ impl Download {
     ///
     /// Otherwise a client could start one job after another by hanging up after each head. Most servers stop
     /// when their connection is closed for sending. A worker that only writes stops when a write fails, which
-    /// is the second after a full close. So it is given the time that two writes have been seen to take.
+    /// is the second after a full close. So it is given the time that two writes have been seen to take, and a margin.
     pub async fn follow(mut self, timeout: Duration) {
         self.pacer = None;
         self.held.ticket.on_client_left();
         self.body.close_sending();
-        let started = Instant::now();
-        let deadline = started + timeout;
-        let mut last_part_at = started;
+        let mut last_part_at = Instant::now();
+        let deadline = last_part_at + timeout;
         let mut longest_gap = Duration::ZERO;
-        let mut bytes = 0;
-        while last_part_at < started + DRAIN_FOR && bytes < DRAIN_BYTES {
-            match timeout_at(deadline, poll_fn(|cx| self.poll_app(cx))).await {
-                Ok(Some(Ok(frame))) if !self.is_over => bytes += frame.data_ref().map_or(0, Bytes::len),
-                _ => return,
+        let mut drained = 0;
+        // The client chose when the first gap began. Only the second watch starts at a part, and sees a whole one.
+        for _ in 0..2 {
+            let until = last_part_at + WATCH_FOR;
+            while last_part_at < until && drained < MAX_DRAINED {
+                match timeout_at(deadline, poll_fn(|cx| self.poll_app(cx))).await {
+                    Ok(Some(Ok(frame))) if !self.is_over => drained += frame.data_ref().map_or(0, Bytes::len),
+                    _ => return,
+                }
+                longest_gap = longest_gap.max(last_part_at.elapsed());
+                last_part_at = Instant::now();
             }
-            longest_gap = longest_gap.max(last_part_at.elapsed());
-            last_part_at = Instant::now();
         }
         drop(self.body);
-        sleep_until(deadline.min(last_part_at + 2 * longest_gap)).await;
+        sleep_until(deadline.min(last_part_at + longest_gap * 5 / 2)).await;
     }
 }
 

@@ -29,7 +29,7 @@ use super::{
     request_body::{BodyProgress, RequestBody},
     response_body::{OnAbandoned, ResponseBody},
     transport::Upgraded,
-    upstream::{self, ActiveUpstream, Affinity, ClientHop, Place, QueueClient, Sender},
+    upstream::{self, ActiveUpstream, Affinity, ClientHop, Place, QueueClient, SendError, Sender},
     worker::{Worker, WorkerGeneration},
 };
 use crate::{
@@ -213,6 +213,11 @@ impl Exchange {
         let in_flight = stats.on_send();
         let result = upstream::send(pool, request, self.sender(), sent_at).await;
         drop(in_flight);
+        if let Err(SendError { error: error @ ProxyError::Paused(_), may_have_arrived: false }) = result {
+            ticket.withdraw();
+            self.entry.on_paused();
+            return Err(error);
+        }
         let now = generation.limiter.now();
         let reply = match &result {
             Ok((response, _)) => Reply::Answered(response.status(), response.headers()),
@@ -238,7 +243,7 @@ impl Exchange {
             is_working = ticket.check_work(now);
         }
         if !is_working && let Some(place) = place.take() {
-            place.end();
+            place.end(Span::ZERO);
         }
         settled.await;
 

@@ -24,5 +24,5 @@ pub use lease::{Affinity, LeasedBody};
 pub use place::{Place, QueueClient};
 pub use pool::Pool;
 pub use queue::{Class, QueueStatus};
-pub use send::{Sender, send};
+pub use send::{SendError, Sender, send};
 pub use stats::RECENT;

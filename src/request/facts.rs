@@ -38,8 +38,8 @@ pub enum Pausing {
     Never,
     /// A pause may still start before the request is sent, so all that it is charged must be refundable.
     Possible,
-    /// The same, and one has just ended. Buckets have filled meanwhile, and must not let a burst through.
-    JustEnded,
+    /// The same, and one ended this long ago. Buckets have filled during it, and must not let a burst through.
+    Ended(Span),
     /// A pause lasts this much longer, and the request cannot wait for that.
     TooLong(Span),
 }

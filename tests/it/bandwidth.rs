@@ -1,6 +1,9 @@
 //! `bandwidth`. That transfers are no slower than they must be is for the unit tests and the benchmark.
 
-use std::time::{Duration, Instant};
+use std::{
+    io::Read,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 
@@ -69,6 +72,26 @@ fn a_websocket_is_slowed_in_each_direction() {
     let started = Instant::now();
     assert_eq!(wire.write(&line).line().unwrap().as_bytes(), line);
     assert!(started.elapsed() >= 2 * LEAST);
+}
+
+#[test]
+fn what_one_side_of_a_websocket_sent_before_it_closed_still_arrives() {
+    let app = Server::start(|mut wire| {
+        wire.read();
+        wire.write("HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n");
+        wire.write(pattern(10_000));
+    });
+    let proxy = Proxy::start(&format!("upstream = '{}'; rule.a.bandwidth = '10KB/s'", app.address));
+    let mut wire = connect(proxy.address);
+    assert_eq!(wire.ask(WEBSOCKET).status(), 101);
+    let mut received = [0; 10_000];
+    for (index, part) in received.chunks_mut(1000).enumerate() {
+        wire.0.read_exact(part).unwrap();
+        if index < 4 {
+            wire.write("ping");
+        }
+    }
+    assert_eq!(received[..], pattern(10_000));
 }
 
 #[test]

@@ -54,6 +54,9 @@ fn each_format_passes_unchanged_and_is_charged_what_it_states() {
             assert_eq!(connect(proxy.address).post(&asking(&key, content_type, cut), body).text(), body);
             assert_eq!(proxy.spent("a", &key), cost, "{body}");
         }
+        if body == "<html>" {
+            proxy.process.wait_for("states no cost in the field usage.total_tokens");
+        }
     }
 }
 
@@ -76,6 +79,7 @@ fn open_streams_keep_their_reservations_and_a_hang_up_is_charged_at_least_cost()
     assert_eq!(open("").1, 429);
     drop(streams);
     eventually("both are charged", || proxy.spent("a", "k") == 100 + 120);
+    assert!(!proxy.process.output().contains("states no cost"));
 }
 
 #[test]

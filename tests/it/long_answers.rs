@@ -37,6 +37,17 @@ fn an_app_that_streams_its_answers_gets_no_more_than_its_places() {
 }
 
 #[test]
+fn a_hang_up_just_before_a_part_frees_no_place_while_the_app_still_works() {
+    let app = App::start();
+    let proxy = with_places(&app, "concurrency = 1", "");
+    let stream = open(&proxy, 1, "GET /?parts=5&every=1600");
+    pause(1000);
+    drop(stream);
+    assert_eq!(proxy.status_from(2, "GET /"), 200);
+    assert_eq!(app.state.most_running.load(SeqCst), 1);
+}
+
+#[test]
 fn slow_readers_websockets_and_event_streams_leave_the_places_to_others() {
     let app = App::start();
     let proxy = with_places(&app, "concurrency = 4", "rule.slow = { bandwidth = '1KB/s', match.path = '/slow' }");

@@ -1,7 +1,10 @@
 //! `obey_retry_after`, and an upstream's `headers`.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Barrier, Mutex,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
     time::{Duration, Instant, SystemTime},
 };
 
@@ -95,6 +98,37 @@ fn a_request_that_cannot_wait_is_refused_for_free_and_the_pause_shows_and_lasts(
 }
 
 #[test]
+fn a_request_whose_connection_is_being_made_is_neither_sent_nor_charged() {
+    let certificate = Certificate::new("localhost");
+    let (may_answer, may_shake_hands) = (Arc::new(Barrier::new(2)), Arc::new(Barrier::new(2)));
+    let (calls, connections) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+    let (settings, gate, noted) = (certificate.server(), may_shake_hands.clone(), (calls.clone(), connections.clone()));
+    let app = Server::start(move |wire| {
+        // The first call is answered once the second has begun to connect.
+        if noted.1.fetch_add(1, SeqCst) == 1 {
+            may_answer.wait();
+            gate.wait();
+        }
+        let mut wire = wire.accept_tls(&settings);
+        if wire.try_read().is_ok() && noted.0.fetch_add(1, SeqCst) == 0 {
+            may_answer.wait();
+            wire.write("HTTP/1.1 429 Slow down\r\nRetry-After: 600\r\nContent-Length: 0\r\n\r\n");
+        }
+    });
+    let upstream = format!("url = 'https://localhost:{}', ca = {:?}", app.address.port(), certificate.file("pem"));
+    let rest = "timeouts.connect = '1min'; rule.a.limit = '9/day'";
+    let proxy = Proxy::start(&format!("upstream = {{ {upstream}, obey_retry_after = true }}; {ADMIN}; {rest}"));
+    let [mut first, mut second] = [(); 2].map(|()| connect(proxy.address));
+    first.send("GET /");
+    eventually("the first is at the app", || calls.load(SeqCst) == 1);
+    second.send("GET /");
+    assert_eq!(first.read().status(), 429);
+    may_shake_hands.wait();
+    assert!(second.read().number("retry-after") > 500);
+    assert_eq!((calls.load(SeqCst), proxy.spent("a", "127.0.0.1")), (1, 1));
+}
+
+#[test]
 fn by_default_nothing_pauses() {
     let third_party = ThirdParty::pausing_for_an_hour();
     let proxy = Proxy::start(&format!("upstream = '{}'; {NO_LIMIT}", third_party.server.address));
@@ -130,7 +164,8 @@ fn an_upstreams_headers_replace_the_clients_and_are_never_shown() {
         assert_eq!([sent.headers("authorization"), sent.headers("x-team")], [["Bearer hunter2"], ["ours"]]);
         assert_eq!([sent.header("x_team"), sent.header("cookie")], [None; 2]);
     }
-    proxy.ask("TRACE /");
+    proxy.ask("TRACE /\nX-Team: theirs");
+    assert_eq!(app.last().header("x-team"), None);
     for text in [app.last().head, checked, proxy.process.output(), proxy.api("status", "").text()] {
         assert!(!text.contains("hunter2"), "{text}");
     }

@@ -1,6 +1,6 @@
 //! TLS and HTTP/2, from clients and to upstreams.
 
-use std::{io::BufReader, sync::Arc};
+use std::sync::Arc;
 
 use bytes::Bytes;
 
@@ -18,11 +18,7 @@ fn serving(config: &str) -> (App, Certificate, Proxy) {
 pub fn secure_app(certificate: &Certificate) -> (Server, Arc<AppState>) {
     let (settings, state) = (certificate.server(), Arc::<AppState>::default());
     let shared = state.clone();
-    let serve = move |wire: Wire| {
-        let session = rustls::ServerConnection::new(settings.clone()).unwrap();
-        shared.serve(Wire(BufReader::new(rustls::StreamOwned::new(session, wire.0.into_inner()))));
-    };
-    (Server::start(serve), state)
+    (Server::start(move |wire| shared.serve(wire.accept_tls(&settings))), state)
 }
 
 #[test]

@@ -2,7 +2,7 @@
 //!
 //! Bytes are paid for with time, as from a token bucket. Transfers that wait are served by start-time fair
 //! queueing (Goyal and others, 1996): the one that has had fewest bytes goes first. So they share evenly
-//! whatever the sizes of their frames. Parts shrink as more transfers wait, so a new one waits for a round at most.
+//! whatever the sizes of their frames. Parts shrink as more transfers wait, so a new one waits for half a round at most.
 //! Nothing is paid for in advance, so a transfer that is broken off wastes nothing.
 
 use std::{collections::BTreeMap, task::Waker};
@@ -87,7 +87,8 @@ impl Lane {
             return Grant::AfterOthers;
         }
 
-        let in_round = bandwidth.bytes_in(round).max(1);
+        // Smaller parts take more CPU, but even out sooner.
+        let in_round = (bandwidth.bytes_in(round) / sharers.min(2)).max(1);
         let saved = bandwidth.bytes_in(now - self.spent_until);
         let bytes = (in_round.max(saved) / sharers).max(SMALLEST_PART.min(in_round)).min(wanted);
         let due = self.spent_until + bandwidth.time_for(bytes);

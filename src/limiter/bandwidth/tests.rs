@@ -90,7 +90,7 @@ async fn keys_and_directions_are_apart_and_the_slower_of_two_rules_decides() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_small_page_waits_at_most_a_round_behind_downloads_and_many_do_not_starve_one() {
+async fn a_small_page_waits_at_most_half_a_round_behind_downloads_and_many_do_not_starve_one() {
     let rule = Rule::new(per_second(MB));
     let page = async {
         sleep(Duration::from_millis(2020)).await;

@@ -33,6 +33,21 @@ async fn after_a_pause_requests_leave_in_order_at_the_rules_pace_with_no_burst()
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_bucket_has_its_burst_back_only_when_it_could_have_filled_since_the_pause() {
+    for (seconds_later, expected) in [(3, [0, 1, 2]), (12, [0, 0, 0])] {
+        let (limiter, pause) = pausing("rule.a = { limit = '10/10s', max_wait = '20s' }");
+        pause.extend(MINUTE, limiter.now());
+        sleep(Duration::from_secs(60 + seconds_later)).await;
+        let started = Instant::now();
+        let send = async |_| {
+            admit(&limiter, &pause).await.unwrap().on_send(limiter.now());
+            started.elapsed().as_secs()
+        };
+        assert_eq!(join_all((0..3).map(send)).await, expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_pause_takes_nothing_from_a_quota() {
     let (limiter, pause) = pausing("rule.a = { limit = '3/day', burst = 3, max_wait = '1s' }");
     pause.extend(MINUTE, limiter.now());
@@ -76,7 +91,7 @@ async fn a_pause_only_grows_up_to_an_hour_and_a_wait_for_it_stays_within_its_bou
     let (limiter, pause) = pausing("rule.a.limit = '1/s'");
     let client = request(1, "GET /").facts(&limiter).client.unwrap();
     let mut waited = Span::ZERO;
-    for expected in [Pausing::JustEnded, Pausing::TooLong(6 * SECOND)] {
+    for expected in [Pausing::Ended(Span::ZERO), Pausing::TooLong(6 * SECOND)] {
         pause.extend(6 * SECOND, limiter.now());
         assert_eq!(pause.wait(client, 10 * SECOND, &mut waited).await, expected);
     }

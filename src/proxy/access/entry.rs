@@ -90,6 +90,14 @@ impl AccessEntry {
         }
     }
 
+    /// It has passed the rules, and met a pause as it was about to be sent.
+    pub fn on_paused(&self) {
+        self.on_withdrawn();
+        if let Some(entry) = &self.0 {
+            entry.borrow_mut().line.outcome = Outcome::Paused;
+        }
+    }
+
     /// It has passed the rules, and found no place in its upstream's queue.
     pub fn on_turned_away(&self, is_challenged: bool) {
         if let Some(entry) = &self.0 {

@@ -60,12 +60,15 @@ struct Direction {
     /// Holds what comes after that, if `bandwidth` applies.
     pacer: Option<Box<Pacer>>,
     has_ended: bool,
+    /// A write has failed, so the rest is discarded. What that side sent before it closed is still to be
+    /// carried the other way, and it is the end of that which ends the WebSocket.
+    is_broken: bool,
     memory: Allocation,
 }
 
 impl Direction {
     fn new(pacer: Option<Box<Pacer>>, account: &Rc<Account>) -> Self {
-        Self { unwritten: Bytes::new(), pacer, has_ended: false, memory: account.memory(0) }
+        Self { unwritten: Bytes::new(), pacer, has_ended: false, is_broken: false, memory: account.memory(0) }
     }
 
     fn poll_copy(
@@ -77,13 +80,12 @@ impl Direction {
         let mut to = Pin::new(to);
         loop {
             while !self.unwritten.is_empty() {
-                match ready!(to.as_mut().poll_write(cx, &self.unwritten))? {
-                    0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                    written => self.unwritten.advance(written),
-                }
+                let unwritten = self.unwritten.clone();
+                let written = ready!(self.poll_write(cx, to.as_mut(), &unwritten));
+                self.unwritten.advance(written);
             }
             self.unwritten = Bytes::new();
-            if to.as_mut().poll_flush(cx)?.is_pending() {
+            if !self.is_broken && to.as_mut().poll_flush(cx).is_pending() {
                 if let Some(pacer) = &mut self.pacer {
                     pacer.step_aside();
                 }
@@ -105,12 +107,23 @@ impl Direction {
             let mut written = 0;
             if !self.has_ended
                 && self.pacer.is_none()
-                && let Poll::Ready(length) = to.as_mut().poll_write(cx, read)?
+                && let Poll::Ready(length) = self.poll_write(cx, to.as_mut(), read)
             {
                 written = length;
             }
             self.keep(&read[written..]);
         }
+    }
+
+    /// Gives how many of `bytes` have been written or discarded.
+    fn poll_write(&mut self, cx: &mut Context<'_>, to: Pin<&mut impl AsyncWrite>, bytes: &[u8]) -> Poll<usize> {
+        if !self.is_broken
+            && let Ok(written @ 1..) = ready!(to.poll_write(cx, bytes))
+        {
+            return Poll::Ready(written);
+        }
+        self.is_broken = true;
+        Poll::Ready(bytes.len())
     }
 
     /// Keeps bytes that cannot be written yet. None are kept when it is called.

@@ -129,18 +129,17 @@ pub fn prepare_request(
     if sets_forwarding {
         set_forwarding_headers(headers, hop);
     }
-    // The answer to a TRACE is the request itself, which would show the secrets to the client.
-    if !request.method().as_str().eq_ignore_ascii_case("TRACE") {
-        set_own_headers(request.headers_mut(), &route.upstream);
-    }
+    set_own_headers(request, &route.upstream);
     is_websocket
 }
 
-fn set_own_headers(headers: &mut HeaderMap, upstream: &Upstream) {
+fn set_own_headers(request: &mut Request<RequestBody>, upstream: &Upstream) {
     for (name, value) in &upstream.headers {
-        remove_header(headers, name);
-        if !value.is_empty() {
-            headers.insert(name, value.clone());
+        remove_header(request.headers_mut(), name);
+        // The answer to these is the request itself, which would show the secrets to the client.
+        let is_echoed = ["TRACE", "TRACK"].iter().any(|echoed| request.method().as_str().eq_ignore_ascii_case(echoed));
+        if !value.is_empty() && !is_echoed {
+            request.headers_mut().insert(name, value.clone());
         }
     }
 }

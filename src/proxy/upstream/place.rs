@@ -121,12 +121,13 @@ impl Place {
         }
     }
 
-    /// Frees the place at the end of the app's work. Unlike dropping it, this lets `auto` learn from its time.
-    pub fn end(mut self) {
+    /// Frees the place at the end of the app's work. Unlike dropping it, this lets `auto` learn from its time,
+    /// less what it has waited for its client.
+    pub fn end(mut self, client_wait: Span) {
         if self.shows_load
             && let Some(kind) = self.client.kind
         {
-            self.place.count_time(kind);
+            self.place.count_time(kind, client_wait);
         }
     }
 }

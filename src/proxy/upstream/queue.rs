@@ -158,8 +158,11 @@ impl UpstreamPlace {
     }
 
     /// The time that it has had its place shows how the app is doing. `kind` is any hash of what it asked for.
-    pub fn count_time(&mut self, kind: u64) {
+    pub fn count_time(&mut self, kind: u64, client_wait: Span) {
         self.answered_kind = Some(kind);
+        if let Some((_, tracked)) = &mut self.tracked {
+            tracked.leave_out(client_wait);
+        }
     }
 
     /// What the request's body keeps until all of it has arrived.

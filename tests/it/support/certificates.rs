@@ -10,8 +10,8 @@ use std::{
 
 use bytes::Bytes;
 use rustls::{
-    ClientConfig, ClientConnection, RootCertStore, ServerConfig, StreamOwned, crypto::aws_lc_rs::default_provider,
-    pki_types::PrivateKeyDer,
+    ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned,
+    crypto::aws_lc_rs::default_provider, pki_types::PrivateKeyDer,
 };
 use tempfile::TempDir;
 use tokio_rustls::{TlsConnector, client::TlsStream};
@@ -22,6 +22,13 @@ use super::{Wire, connect};
 pub struct Certificate {
     pair: rcgen::CertifiedKey<rcgen::KeyPair>,
     folder: TempDir,
+}
+
+impl Wire {
+    /// The server's side of TLS. The handshake comes with the first read.
+    pub fn accept_tls(self, settings: &Arc<ServerConfig>) -> Wire<StreamOwned<ServerConnection, TcpStream>> {
+        Wire(BufReader::new(StreamOwned::new(ServerConnection::new(settings.clone()).unwrap(), self.0.into_inner())))
+    }
 }
 
 impl Certificate {

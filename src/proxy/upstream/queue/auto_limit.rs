@@ -83,6 +83,13 @@ pub struct Tracked {
     changes: u64,
 }
 
+impl Tracked {
+    /// So much of its time was not the app's.
+    pub fn leave_out(&mut self, span: Span) {
+        self.started += span;
+    }
+}
+
 struct Round {
     since: Timestamp,
     /// How many more of the requests from before the last change must end before it measures.

@@ -11,6 +11,7 @@ use tokio::{
 };
 
 use crate::{
+    algorithm::Span,
     config::Origin,
     limiter::{Limiter, Reply},
     proxy::{
@@ -77,7 +78,7 @@ impl Site {
         let Some(mut place) = place.unwrap() else { return false };
         sleep(takes).await;
         place.on_reply(Reply::Answered(StatusCode::OK, &headers), limiter.now());
-        place.end();
+        place.end(Span::ZERO);
         self.searches_answered.update(|count| count + u32::from(takes == SEARCH));
         true
     }
