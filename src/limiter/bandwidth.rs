@@ -8,6 +8,7 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -157,6 +158,11 @@ impl Pacer {
                 Grant::Now(bytes) => return Poll::Ready(bytes as usize),
                 Grant::AfterOthers => return Poll::Pending,
                 Grant::At(time) => self.clock.instant(time),
+                // Being late by less than the burst takes nothing from the speed.
+                Grant::AloneAt(time) => {
+                    let tick = (Duration::from(self.round) / 40).min(Duration::from(bandwidth.burst) / 4);
+                    self.clock.round_down(self.clock.instant(time) + tick, tick)
+                }
             };
             let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(due)));
             if timer.deadline() != due {

@@ -73,6 +73,11 @@ impl Clock {
         self.started + Duration::from(time - (self.started_at + self.asleep()))
     }
 
+    /// The last whole `tick` up to `instant`. Timers that are set by it come due together, and so wake their thread once.
+    pub fn round_down(&self, instant: Instant, tick: Duration) -> Instant {
+        instant - Duration::from(Span::from(instant - self.started) % Span::from(tick).max(Span::from_micros(1)))
+    }
+
     /// How long the machine has slept since the start, as of the last [`Self::now`].
     fn asleep(&self) -> Offset {
         MACHINE.uptime_from_awake.get() - self.asleep_at_start

@@ -42,6 +42,8 @@ pub enum Grant {
     Now(u64),
     /// The transfer is first, and is to ask again then.
     At(Timestamp),
+    /// The same, and it may ask a little late. Where others wait, that would make their shares uneven.
+    AloneAt(Timestamp),
     /// It is woken when it is first.
     AfterOthers,
 }
@@ -94,7 +96,7 @@ impl Lane {
         let due = self.spent_until + bandwidth.time_for(bytes);
         if due > now {
             self.waiting.insert(turn, waker.clone());
-            return Grant::At(due);
+            return if sharers == 1 { Grant::AloneAt(due) } else { Grant::At(due) };
         }
         self.spent_until = due;
         self.position = self.position.max(turn.position);

@@ -74,6 +74,14 @@ async fn a_keys_transfers_share_its_speed_evenly_whatever_their_frames() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn timers_that_come_due_together_take_nothing_from_the_speed() {
+    for burst in [4, 100, 5000] {
+        let rule = Rule::new(Bandwidth { burst: burst * MILLISECOND, ..per_second(10 * MB) });
+        assert_near(stream(rule.download(1), 57_000, 5).await, 50 * MB + burst * MB / 100, 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn keys_and_directions_are_apart_and_the_slower_of_two_rules_decides() {
     let rule = Rule::new(per_second(MB));
     let pacers = [rule.download(1), rule.download(2), rule.pacer(1, Direction::ToApp, Transfer::Body)];
@@ -151,5 +159,5 @@ async fn a_websocket_gets_small_parts_and_the_lowest_speed_still_moves() {
 
     let started = Instant::now();
     assert_eq!(send(&mut Rule::new(per_second(1)).download(1), 3).await, [1, 1, 1]);
-    assert_eq!(started.elapsed().as_millis(), 2900);
+    assert!((2900..=2925).contains(&started.elapsed().as_millis()));
 }

@@ -3,7 +3,7 @@
 //! It keeps only the name or number that it is in, where a parser would keep the whole value. It follows
 //! strings and brackets exactly, so no text in a string is taken for a field. It checks nothing else.
 
-use memchr::memchr2;
+use memchr::{memchr2, memchr3};
 
 use super::fields::{FieldTree, NodeId, Numbers};
 
@@ -13,7 +13,9 @@ const MAX_TEXT: usize = 256;
 pub struct JsonScanner {
     /// The innermost open object that lies on a field's path. `None` between values.
     object: Option<NodeId>,
-    /// How many objects and arrays are open inside it.
+    /// The brackets of the value that is being skipped inside it. Those of the other kind cannot end that value.
+    skipped_brackets: [u8; 2],
+    /// How many of them are open.
     skipped_depth: usize,
     member: Member,
     token: Token,
@@ -45,6 +47,7 @@ impl JsonScanner {
     pub fn new(fields: &FieldTree) -> Self {
         Self {
             object: None,
+            skipped_brackets: *b"{}",
             skipped_depth: 0,
             member: Member::Name,
             token: Token::None,
@@ -94,6 +97,11 @@ impl JsonScanner {
         self.member = Member::Name;
     }
 
+    fn start_skipping(&mut self, brackets: [u8; 2]) {
+        self.skipped_brackets = brackets;
+        self.skipped_depth = 1;
+    }
+
     // Each of the rest gives how many bytes it has used.
 
     fn scan_member(&mut self, fields: &FieldTree, object: NodeId, byte: u8) -> usize {
@@ -101,7 +109,8 @@ impl JsonScanner {
             (b'"', member) => self.token = Token::String { is_name: member == Member::Name, is_escaped: false },
             (b',', _) => self.member = Member::Name,
             (b'{', Member::Value(Some(inner))) => self.open(inner),
-            (b'{' | b'[', _) => self.skipped_depth = 1,
+            (b'{', _) => self.start_skipping(*b"{}"),
+            (b'[', _) => self.start_skipping(*b"[]"),
             (b'}', _) => {
                 self.object = Some(fields.parent(object));
                 self.member = Member::Value(None);
@@ -154,17 +163,13 @@ impl JsonScanner {
 
     /// Goes to the next quote or bracket, inside a value that has no field.
     fn skip(&mut self, bytes: &[u8]) -> usize {
-        const BLOCK: usize = 32;
-        let is_structure = |byte: u8| matches!(byte, b'"' | b'{' | b'}' | b'[' | b']');
-        // A test without a branch is done on a whole block at once, which matters for long arrays of numbers.
-        let is_plain = |block: &&[u8; BLOCK]| !block.iter().fold(false, |found, &byte| found | is_structure(byte));
-        let start = BLOCK * bytes.as_chunks().0.iter().take_while(is_plain).count();
-        let Some(offset) = bytes[start..].iter().position(|&byte| is_structure(byte)) else { return bytes.len() };
-        match bytes[start + offset] {
+        let [open, close] = self.skipped_brackets;
+        let Some(found) = memchr3(b'"', open, close, bytes) else { return bytes.len() };
+        match bytes[found] {
             b'"' => self.token = Token::String { is_name: false, is_escaped: false },
-            b'{' | b'[' => self.skipped_depth += 1,
+            byte if byte == open => self.skipped_depth += 1,
             _ => self.skipped_depth -= 1,
         }
-        start + offset + 1
+        found + 1
     }
 }

@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     limiter::{ClientCountGuard, ClientCounts},
     proxy::capacity::{Account, Allocation, Capacity, Claimant, Resource, Room},
+    store::Clock,
 };
 
 /// How long a new connection waits before it looks for room again: while others close, and when none can.
@@ -32,6 +33,8 @@ pub struct ConnectionLimits {
     /// Since when new connections have waited with none getting in.
     full_since: Mutex<Option<Instant>>,
     draining: AtomicBool,
+    /// Connections' timers are rounded by it.
+    pub(super) clock: Clock,
 }
 
 /// What a connection is counted by.
@@ -57,7 +60,13 @@ pub enum TurnedAway {
 
 impl ConnectionLimits {
     pub fn new(capacity: Arc<Capacity>) -> Self {
-        Self { capacity, by_client: Arc::default(), full_since: Mutex::new(None), draining: false.into() }
+        Self {
+            capacity,
+            by_client: Arc::default(),
+            full_since: Mutex::new(None),
+            draining: false.into(),
+            clock: Clock::start(),
+        }
     }
 
     pub fn limit(&self) -> usize {

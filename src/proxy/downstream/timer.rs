@@ -184,7 +184,8 @@ impl<'a> ConnectionTimer<'a> {
 
     fn check(&mut self, woken_by: WokenBy) -> Option<Alarm> {
         let now = Instant::now();
-        self.next_check = now + interval(&self.timeouts);
+        let interval = interval(&self.timeouts);
+        self.next_check = self.limits.clock.round_down(now + interval, interval / 16);
         let has_changed = self.enter(self.state.phase(), now);
         match woken_by {
             // A connection that has come back to life is spared, even if it was just picked.
