@@ -234,7 +234,8 @@ impl Store {
         now: Timestamp,
         guard: impl Send + 'static,
     ) -> Option<JoinHandle<()>> {
-        self.backend.adjust(handle, key, adjustment, now, Box::new(guard))
+        // An answer can end long after a reload, and must not put its key back on the old numbers.
+        self.backend.adjust(handle.successor().as_ref().unwrap_or(handle), key, adjustment, now, Box::new(guard))
     }
 
     /// What this node last knew of a key.

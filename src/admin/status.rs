@@ -7,10 +7,10 @@ use ipnet::IpNet;
 use super::messages::{Ban, ClassStatus, Queue, Recent, RefusedKey, RouteStatus, RuleStatus, Share, Status};
 use crate::{
     algorithm::{SECOND, Span, Timestamp},
-    config::Concurrency,
+    config::{Concurrency, Upstream},
     limiter::{ActiveRule, go_duration},
     proxy::{ActiveUpstream, Class, Generation, RECENT, Shared},
-    request::format_network,
+    request::{KeyPart, format_network},
 };
 
 /// The most refused keys, and the most site-wide bans, that are listed for a rule.
@@ -38,7 +38,9 @@ pub fn status(shared: &Shared, generation: &Generation) -> Status {
     for upstream in &generation.upstreams {
         let route = route_status(upstream, now);
         problems.extend(pause(&route));
-        problems.extend(overload(&route, upstream.settings().challenge));
+        // A queue that is shared by key serves programs, which cannot pass the check page.
+        let Upstream { challenge, fair_by, .. } = upstream.settings();
+        problems.extend(overload(&route, !challenge && fair_by.0 == [KeyPart::Ip]));
         problems.extend(failure(&route));
         if upstream.regulars.as_ref().is_some_and(|regulars| regulars.is_full()) {
             problems.push(format!("Route {} has no room for more regulars. Raise `max_keys`.", route.name));
@@ -149,7 +151,7 @@ fn pause(route: &RouteStatus) -> Option<String> {
 }
 
 /// What to say if the route gets more than its app can do.
-fn overload(route: &RouteStatus, has_challenge: bool) -> Option<String> {
+fn overload(route: &RouteStatus, suggests_challenge: bool) -> Option<String> {
     let RouteStatus { name, in_flight, recent, .. } = route;
     let (mut text, advice) = match &route.queue {
         Some(queue) => (
@@ -161,7 +163,7 @@ fn overload(route: &RouteStatus, has_challenge: bool) -> Option<String> {
                 recent.challenged,
                 seconds(RECENT)
             ),
-            if has_challenge { "" } else { " To let new visitors in, add `challenge = true` to its upstream." },
+            if suggests_challenge { " To let new visitors in, add `challenge = true` to its upstream." } else { "" },
         ),
         None if *in_flight >= MANY_IN_FLIGHT && recent.latency.is_none_or(|latency| latency >= SLOW) => (
             format!("The app of route {name} is falling behind, with {in_flight} requests unanswered."),

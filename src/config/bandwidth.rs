@@ -19,7 +19,7 @@ pub(super) fn read(table: &Section<'_>, node: Node<'_>) -> Option<Bandwidth> {
     Some(bandwidth)
 }
 
-fn speed(text: &str) -> Result<(u64, Span), &'static str> {
+pub(super) fn speed(text: &str) -> Result<(u64, Span), &'static str> {
     const FORM: &str = "`bandwidth` is SIZE/PERIOD, such as \"1MB/s\" or \"500KB/s\"";
     if text.to_ascii_lowercase().contains("bit") || text.contains('b') {
         return Err(

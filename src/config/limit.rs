@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::{
+    bandwidth,
     budget::{APP_TIME_TOKEN, Algorithm, Allowance, Budget, Charging, CostSource},
     matcher::header_name,
     node::{Node, Section},
@@ -15,7 +16,7 @@ use crate::{
 };
 
 pub(super) fn read_limit(table: &Section<'_>, limit: Node<'_>, key: &KeySpec) -> Option<Budget> {
-    let rate = limit.parse::<Rate>();
+    let rate = limit.with(rate);
     let states_cost = table.has("cost_header") || table.has("cost_field");
     let (path_costs, cost) = table.read("cost", |node| costs(node, states_cost)).unwrap_or((Vec::new(), 1));
     let statuses = table.read("count_status", |node| node.each(|item| item.with(status_range))).unwrap_or_default();
@@ -81,6 +82,13 @@ fn default_algorithm(table: &Section<'_>, rate: Option<Rate>) -> Algorithm {
     if is_quota && !bucket_setting { Algorithm::SlidingWindow } else { Algorithm::TokenBucket }
 }
 
+fn rate(text: &str) -> Result<Rate, String> {
+    text.parse().map_err(|error| match bandwidth::speed(text) {
+        Ok(_) if text.contains('B') => format!("`limit` counts requests. For bytes, write bandwidth = \"{text}\""),
+        _ => error,
+    })
+}
+
 fn forbid_misfits(table: &Section<'_>, shape: &Shape) {
     if table.has("max_wait") {
         table.forbid(&["queue"], "it says the same as `max_wait`; keep one of them");
@@ -141,8 +149,9 @@ fn field_path(text: &str) -> Result<String, &'static str> {
 /// A rule whose every request costs nothing would do nothing, unless answers state their cost.
 fn costs(node: Node<'_>, states_cost: bool) -> Option<(Vec<(PathPattern, u64)>, u64)> {
     if !node.is_table() {
-        let least = if states_cost { 0 } else { 1 };
-        return Some((Vec::new(), node.integer(least..=MAX_NUMBER)?));
+        let cost = node.integer(0..=MAX_NUMBER)?;
+        node.require(cost > 0 || states_cost, "`cost` is at least 1, or 0 beside `cost_header` or `cost_field`")?;
+        return Some((Vec::new(), cost));
     }
     let entry =
         |entry: Node<'_>| Some((entry.check(entry.name.parse::<PathPattern>())?, entry.integer(0..=MAX_NUMBER)?));

@@ -14,7 +14,7 @@ use toml::{Spanned, de::DeValue};
 
 use super::{
     fields::{Field, home_of},
-    source::{Source, expand},
+    source::{Source, expand, expand_noting},
 };
 use crate::algorithm::{Span, parse_span};
 
@@ -55,8 +55,10 @@ impl<'a> Node<'a> {
         self.value.get_ref().is_table()
     }
 
-    pub fn has_variable(&self) -> bool {
-        self.value.get_ref().as_str().is_some_and(|text| text.contains("${"))
+    pub fn has_empty_variable(&self) -> bool {
+        let mut has_any = false;
+        let text = self.value.get_ref().as_str().unwrap_or_default();
+        expand_noting(text, |value| has_any |= value.trim().is_empty()).is_ok() && has_any
     }
 
     /// The value as text. Numbers and booleans count, so `8` and `"${WORKERS}"` read alike.

@@ -288,10 +288,7 @@ fn request_headers(node: Node<'_>) -> Vec<(HeaderName, HeaderValue)> {
         entry.require(!is_framing, "this header belongs to the connection, so Penstock writes it itself")?;
         entry.require(names.insert(name.clone()), "this header is set twice, in different letter cases")?;
         let mut value = header_value(entry)?;
-        entry.require(
-            !value.is_empty() || !entry.has_variable(),
-            "the variable is empty. To remove a header, write \"\"",
-        )?;
+        entry.require(!entry.has_empty_variable(), "a variable in it is empty. To remove a header, write \"\"")?;
         value.set_sensitive(true);
         Some((name, value))
     };

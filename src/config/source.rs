@@ -153,9 +153,10 @@ impl Source {
 /// The parser's message, and what to do where it does not say. `rest` is the text from the mistake on.
 fn with_fix(message: &str, rest: &str) -> String {
     match rest.chars().next() {
-        _ if message == "duplicate key" => {
+        _ if message == "duplicate key" && rest.starts_with("upstream") => {
             "this is given twice: keep one. With an [upstream] table, the URL goes in it as `url`".into()
         }
+        _ if message == "duplicate key" => "this is given twice: keep one".into(),
         Some(odd @ ('\u{a0}' | '“' | '”' | '‘' | '’')) => {
             format!("this is {}, as a word processor writes it: type a plain space or quote", odd.escape_unicode())
         }
@@ -164,7 +165,12 @@ fn with_fix(message: &str, rest: &str) -> String {
 }
 
 /// Replaces `${NAME}` and `${NAME:-default}` from the environment. `$${` is a literal `${`.
-pub(super) fn expand(mut text: &str) -> Result<String, String> {
+pub(super) fn expand(text: &str) -> Result<String, String> {
+    expand_noting(text, |_| {})
+}
+
+/// As [`expand`], and shows each variable's value to `note`.
+pub(super) fn expand_noting(mut text: &str, mut note: impl FnMut(&str)) -> Result<String, String> {
     let mut expanded = String::new();
     while let Some((before, after)) = text.split_once("${") {
         expanded.push_str(before);
@@ -182,6 +188,7 @@ pub(super) fn expand(mut text: &str) -> Result<String, String> {
             None => env::var(inside)
                 .map_err(|_| format!("the variable {inside} is not set: set it, or write ${{{inside}:-default}}"))?,
         };
+        note(&value);
         expanded.push_str(&value);
         text = rest;
     }

@@ -14,7 +14,7 @@ use std::{
 use bytes::Bytes;
 use dashmap::DashMap;
 use foldhash::quality::RandomState;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 use tokio::time::{Sleep, sleep_until};
 
@@ -42,6 +42,8 @@ pub enum Transfer {
 
 /// One rule's keys on this node.
 pub struct BandwidthTable {
+    /// Open transfers follow a reload too, since they share their lanes with new ones.
+    bandwidth: RwLock<Bandwidth>,
     keys: DashMap<Key, Arc<KeyLanes>, RandomState>,
 }
 
@@ -65,25 +67,33 @@ pub struct Pacer {
 
 /// A transfer's part in one key's bandwidth.
 pub struct Share {
+    table: Arc<BandwidthTable>,
     lanes: Arc<KeyLanes>,
-    bandwidth: Bandwidth,
     flow: Flow,
     /// Bytes that this rule has granted, while another holds them back.
     granted: usize,
-}
-
-impl Default for BandwidthTable {
-    fn default() -> Self {
-        Self { keys: DashMap::with_hasher_and_shard_amount(RandomState::default(), 16) }
-    }
 }
 
 impl BandwidthTable {
     /// The most memory that a key takes: its lanes, and its entry in a half-empty table.
     pub const BYTES_PER_KEY: usize = size_of::<KeyLanes>() + 16 + 2 * size_of::<(Key, Arc<KeyLanes>)>();
 
-    pub fn share(&self, key: Key, bandwidth: Bandwidth) -> Share {
-        Share { lanes: self.keys.entry(key).or_default().clone(), bandwidth, flow: Flow::default(), granted: 0 }
+    pub fn new(bandwidth: Bandwidth) -> Self {
+        Self { bandwidth: bandwidth.into(), keys: DashMap::with_hasher_and_shard_amount(RandomState::default(), 16) }
+    }
+
+    pub fn reconfigure(&self, bandwidth: Bandwidth) {
+        let previous = std::mem::replace(&mut *self.bandwidth.write(), bandwidth);
+        if previous != bandwidth {
+            for lanes in &self.keys {
+                lanes.iter().for_each(|lane| lane.lock().wake_first());
+            }
+        }
+    }
+
+    pub fn share(self: &Arc<Self>, key: Key) -> Share {
+        let lanes = self.keys.entry(key).or_default().clone();
+        Share { table: self.clone(), lanes, flow: Flow::default(), granted: 0 }
     }
 
     pub fn len(&self) -> usize {
@@ -91,13 +101,14 @@ impl BandwidthTable {
     }
 
     /// Forgets the keys without a transfer that have their whole burst back, and all but `most` of the others.
-    pub fn sweep(&self, bandwidth: &Bandwidth, most: usize, now: Timestamp) {
+    pub fn sweep(&self, most: usize, now: Timestamp) {
+        let bandwidth = *self.bandwidth.read();
         let mut resting = 0;
         self.keys.retain(|_, lanes| {
             if Arc::strong_count(lanes) > 1 {
                 return true;
             }
-            let is_fresh = lanes.iter().all(|lane| lane.lock().is_fresh(bandwidth, now));
+            let is_fresh = lanes.iter().all(|lane| lane.lock().is_fresh(&bandwidth, now));
             resting += usize::from(!is_fresh);
             !is_fresh && resting <= most
         });
@@ -149,11 +160,13 @@ impl Pacer {
     }
 
     fn poll_grant(&mut self, cx: &mut Context<'_>, index: usize, wanted: usize) -> Poll<usize> {
-        let Share { lanes, bandwidth, flow, .. } = &mut self.shares[index];
+        let Share { table, lanes, flow, .. } = &mut self.shares[index];
         loop {
             let now = self.clock.now();
-            let grant =
-                lanes[self.direction as usize].lock().ask(flow, wanted as u64, bandwidth, self.round, now, cx.waker());
+            let mut lane = lanes[self.direction as usize].lock();
+            let bandwidth = *table.bandwidth.read();
+            let grant = lane.ask(flow, wanted as u64, &bandwidth, self.round, now, cx.waker());
+            drop(lane);
             let due = match grant {
                 Grant::Now(bytes) => return Poll::Ready(bytes as usize),
                 Grant::AfterOthers => return Poll::Pending,

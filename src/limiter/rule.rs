@@ -45,15 +45,15 @@ impl ActiveRule {
         state: Arc<LimiterState>,
     ) -> Self {
         let state_id = state_id(&config);
-        let (table, in_flight, transfers) = match previous {
+        let (table, in_flight, mut transfers) = match previous {
             Some(previous) if previous.table.state_id == state_id => {
                 (previous.table.clone(), previous.in_flight.clone(), previous.transfers.clone())
             }
-            _ => {
-                let transfers = matches!(config.kind, Kind::Bandwidth(_)).then(Arc::default);
-                (Arc::new(Table::new(&config.name, &state_id, max_keys)), Arc::default(), transfers)
-            }
+            _ => (Arc::new(Table::new(&config.name, &state_id, max_keys)), Arc::default(), None),
         };
+        if let Kind::Bandwidth(bandwidth) = config.kind {
+            transfers.get_or_insert_with(|| BandwidthTable::new(bandwidth).into()).reconfigure(bandwidth);
+        }
         let cost_fields = match config.cost_source() {
             Some(CostSource::Fields(paths)) => Some(FieldTree::new(paths)),
             _ => None,
@@ -103,8 +103,8 @@ impl ActiveRule {
     pub(super) fn sweep(&self, max_resting: usize, now: Timestamp) {
         self.in_flight.sweep(now);
         self.stats.sweep(now);
-        if let (Some(transfers), Kind::Bandwidth(bandwidth)) = (&self.transfers, &self.config.kind) {
-            transfers.sweep(bandwidth, max_resting, now);
+        if let Some(transfers) = &self.transfers {
+            transfers.sweep(max_resting, now);
         }
     }
 

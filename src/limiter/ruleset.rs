@@ -81,10 +81,10 @@ impl Limiter {
             let of_route = known.unwrap_or_else(|| Regulars::new(&queue.route).into());
             regulars.insert(queue.route, of_route);
         }
-        let paused = policy.has_pauses.then(|| {
-            let known = previous.and_then(|previous| previous.paused.clone());
-            known.unwrap_or_else(|| ExpiringSet::new("paused".into(), WhenFull::Evict).into())
-        });
+        // A reload keeps the set even if it is no longer needed, so that the store hears of the pauses that this ends.
+        let known = previous.and_then(|previous| previous.paused.clone());
+        let paused =
+            known.or_else(|| policy.has_pauses.then(|| ExpiringSet::new("paused".into(), WhenFull::Evict).into()));
         let previous_rules: HashMap<&str, &ActiveRule> =
             previous.into_iter().flat_map(Self::rules).map(|rule| (rule.name(), rule.as_ref())).collect();
         let mut rules = Vec::new();

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     algorithm::{Span, Timestamp},
-    config::{Kind, Rule},
+    config::Rule,
     request::remove_header,
 };
 
@@ -95,12 +95,8 @@ impl Ticket {
     /// What slows a transfer of this exchange. `None` if no `bandwidth` rule applies.
     pub fn pacer(&self, direction: Direction, transfer: Transfer) -> Option<Box<Pacer>> {
         let clock = self.permits.first()?.rule.state.clock;
-        let mut shares = SmallVec::new();
-        for Permit { rule, key, .. } in &self.permits {
-            if let (Some(transfers), Kind::Bandwidth(bandwidth)) = (&rule.transfers, &rule.config.kind) {
-                shares.push(transfers.share(*key, *bandwidth));
-            }
-        }
+        let shares: SmallVec<_> =
+            self.permits.iter().filter_map(|permit| Some(permit.rule.transfers.as_ref()?.share(permit.key))).collect();
         (!shares.is_empty()).then(|| Pacer::new(shares, direction, transfer, clock).into())
     }
 

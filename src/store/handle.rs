@@ -20,6 +20,8 @@ pub struct TableHandle {
     pub table: Arc<Table>,
     pub meter: Meter,
     pub(super) meter_index: u32,
+    /// The table's, when it was made.
+    reloads: u64,
 }
 
 /// Where a key is, or would be. Its methods take that shard, locked, and give closures the shard's time.
@@ -47,12 +49,25 @@ impl TableHandle {
     pub fn new(table: &Arc<Table>, tier: &str, meter: Meter) -> Self {
         let meter_index = table.meter_index(tier, meter);
         table.meters.write()[meter_index as usize].current = true;
-        Self { table: table.clone(), meter, meter_index }
+        Self::of_meter(table, meter_index)
     }
 
     /// For one of the meters that the table has already.
     pub(super) fn of_meter(table: &Arc<Table>, meter_index: u32) -> Self {
-        Self { table: table.clone(), meter: table.meters.read()[meter_index as usize].meter, meter_index }
+        let meter = table.meters.read()[meter_index as usize].meter;
+        Self { table: table.clone(), meter, meter_index, reloads: table.reloads.load(Relaxed) }
+    }
+
+    /// For the numbers that its tier has now, if there has been a reload and the tier still has any.
+    pub(super) fn successor(&self) -> Option<Self> {
+        if self.reloads == self.table.reloads.load(Relaxed) {
+            return None;
+        }
+        let meters = self.table.meters.read();
+        let tier = &meters[self.meter_index as usize].tier;
+        let index = meters.iter().position(|known| known.current && known.tier == *tier)?;
+        drop(meters);
+        Some(Self::of_meter(&self.table, index as u32))
     }
 
     pub(super) fn entry(&self, key: Key) -> KeyEntry<'_> {

@@ -48,6 +48,8 @@ pub struct Table {
     /// Every meter that a record may be stated in. It only grows, so an index stays valid.
     pub(super) meters: RwLock<Vec<TierMeter>>,
     meter_indices: Mutex<HashMap<(String, Meter), u32>>,
+    /// How often its meters have been retired.
+    pub(super) reloads: AtomicU64,
     pub(super) len: AtomicUsize,
     pub(super) max_keys: AtomicUsize,
     pub(super) evictions: AtomicU64,
@@ -91,6 +93,7 @@ impl Table {
             hasher: RandomState::default(),
             meters: RwLock::default(),
             meter_indices: Mutex::default(),
+            reloads: 0.into(),
             len: 0.into(),
             max_keys: max_keys.into(),
             evictions: 0.into(),
@@ -125,6 +128,7 @@ impl Table {
     /// Sets the bound, and retires every meter until [`super::TableHandle::new`] names it again.
     pub fn reconfigure(&self, max_keys: usize) {
         self.max_keys.store(max_keys, Relaxed);
+        self.reloads.fetch_add(1, Relaxed);
         for meter in self.meters.write().iter_mut() {
             meter.current = false;
         }

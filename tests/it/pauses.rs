@@ -137,13 +137,18 @@ fn by_default_nothing_pauses() {
 
 #[test]
 #[ignore = "needs Redis"]
-fn a_pause_reaches_the_other_nodes() {
+fn a_pause_and_its_end_reach_the_other_nodes() {
     let (redis, third_party) = (Redis::start(), ThirdParty::pausing_for_an_hour());
     let config = third_party.config("", &format!("store.redis = '{}'; {NO_LIMIT}", redis.url()));
     let [one, other] = [(); 2].map(|()| Proxy::start(&config));
     assert_eq!(one.status("GET /"), 429);
     eventually("the other knows", || other.metric("paused{route='default'}") == 1.0);
     assert_eq!((other.status("GET /"), third_party.calls().len()), (429, 1));
+
+    one.reload(&config.replace("obey_retry_after = true", "obey_retry_after = false"));
+    eventually("the other knows", || other.metric("paused{route='default'}") == 0.0);
+    one.reload(&config);
+    assert_eq!([one.status("GET /"), other.status("GET /")], [200; 2]);
 }
 
 #[test]

@@ -109,6 +109,13 @@ impl Lane {
         Grant::Now(bytes)
     }
 
+    /// Has the transfer that is first ask again.
+    pub fn wake_first(&self) {
+        if let Some((_, waker)) = self.waiting.first_key_value() {
+            waker.wake_by_ref();
+        }
+    }
+
     pub fn leave(&mut self, flow: &mut Flow) {
         let Some(turn) = flow.turn.take() else { return };
         self.waiting.remove(&turn);

@@ -13,18 +13,17 @@ fn per_second(bytes: u64) -> Bandwidth {
 }
 
 struct Rule {
-    table: BandwidthTable,
-    bandwidth: Bandwidth,
+    table: Arc<BandwidthTable>,
     clock: Clock,
 }
 
 impl Rule {
     fn new(bandwidth: Bandwidth) -> Self {
-        Self { table: BandwidthTable::default(), bandwidth, clock: Clock::start() }
+        Self { table: BandwidthTable::new(bandwidth).into(), clock: Clock::start() }
     }
 
     fn pacer(&self, key: u64, direction: Direction, transfer: Transfer) -> Pacer {
-        Pacer::new([self.table.share(Key(key), self.bandwidth)].into(), direction, transfer, self.clock)
+        Pacer::new([self.table.share(Key(key))].into(), direction, transfer, self.clock)
     }
 
     fn download(&self, key: u64) -> Pacer {
@@ -91,7 +90,7 @@ async fn keys_and_directions_are_apart_and_the_slower_of_two_rules_decides() {
 
     let slower = Rule::new(per_second(MB / 50));
     for order in [[&rule, &slower], [&slower, &rule]] {
-        let shares = order.iter().map(|rule| rule.table.share(Key(3), rule.bandwidth)).collect();
+        let shares = order.iter().map(|rule| rule.table.share(Key(3))).collect();
         let pacer = Pacer::new(shares, Direction::ToClient, Transfer::Body, rule.clock);
         assert_near(stream(pacer, 16_000, 100).await, 2 * MB, 2);
     }
@@ -138,16 +137,16 @@ async fn transfers_that_leave_or_step_aside_hold_nobody_up_and_waste_nothing() {
 async fn a_burst_passes_at_once_and_a_new_connection_gets_no_new_one() {
     let rule = Rule::new(Bandwidth { burst: 100 * SECOND, ..per_second(1000) });
     assert_eq!(send(&mut rule.download(1), 100_000).now_or_never(), Some(vec![100_000]));
-    rule.table.sweep(&rule.bandwidth, 10, rule.clock.now());
+    rule.table.sweep(10, rule.clock.now());
     assert_eq!(send(&mut rule.download(1), 10).now_or_never(), None);
 
     for key in 2..50 {
         send(&mut rule.download(key), 1000).await;
     }
     let _open = rule.download(50);
-    rule.table.sweep(&rule.bandwidth, 10, rule.clock.now());
+    rule.table.sweep(10, rule.clock.now());
     assert_eq!(rule.table.len(), 11);
-    rule.table.sweep(&rule.bandwidth, 10, rule.clock.now() + 101 * SECOND);
+    rule.table.sweep(10, rule.clock.now() + 101 * SECOND);
     assert_eq!(rule.table.len(), 1);
 }
 
@@ -160,4 +159,18 @@ async fn a_websocket_gets_small_parts_and_the_lowest_speed_still_moves() {
     let started = Instant::now();
     assert_eq!(send(&mut Rule::new(per_second(1)).download(1), 3).await, [1, 1, 1]);
     assert!((2900..=2925).contains(&started.elapsed().as_millis()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_speed_applies_at_once_to_open_transfers_and_new_ones() {
+    for (before, after) in [(1, MB), (10 * MB, MB)] {
+        let rule = Rule::new(per_second(before));
+        let open = stream(rule.download(1), 16_000, 20);
+        let new = async {
+            sleep(Duration::from_millis(100)).await;
+            rule.table.reconfigure(per_second(after));
+            stream(rule.download(1), 16_000, 10).await
+        };
+        assert_near(tokio::join!(open, new).1, 5 * after, 3);
+    }
 }

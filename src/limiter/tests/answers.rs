@@ -112,3 +112,18 @@ async fn the_apps_time_lasts_to_the_end_unless_it_streams_or_has_waited_a_second
     assert_eq!(app_time("text/csv", Streams::Hold, 600).await, 7800);
     assert_eq!(app_time("text/event-stream", Streams::Hold, 0).await, 6000);
 }
+
+#[test]
+fn an_answer_that_ends_after_a_reload_is_charged_by_the_new_numbers() {
+    for algorithm in ["token-bucket", "fixed-window", "sliding-window"] {
+        let rule = |limit| format!("[rule.a]; limit = '{limit}/day'; algorithm = '{algorithm}'; cost_field = 'n'");
+        let before = limiter(&rule(10));
+        let (mut ticket, _) = answered(&before, "application/json", START);
+        let after = before.reload(policy(&rule(1000)), START);
+        ticket.on_data(b"{\"n\": 500}");
+        ticket.on_body_end(START);
+        assert_eq!(spend(&after, 499, START), Ok(()));
+        assert_eq!(spend(&after, 1, START), Ok(()));
+        assert!(spend(&after, 1, START).is_err(), "{algorithm}");
+    }
+}

@@ -96,3 +96,23 @@ async fn a_pause_only_grows_up_to_an_hour_and_a_wait_for_it_stays_within_its_bou
         assert_eq!(pause.wait(client, 10 * SECOND, &mut waited).await, expected);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn waiting_ends_at_once_when_the_pause_is_ended_or_a_shutdown_would_come_first() {
+    for is_ended in [true, false] {
+        let (limiter, pause) = pausing("rule.a.limit = '9/h'");
+        let started = limiter.now();
+        pause.extend(9 * SECOND, started);
+        let interrupt = async {
+            tokio::time::sleep(SECOND.into()).await;
+            if is_ended {
+                assert!(pause.end(limiter.now()));
+            } else {
+                limiter.state.shutdown.begin(started + 5 * SECOND);
+            }
+        };
+        let (first, second, ()) = tokio::join!(admit(&limiter, &pause), admit(&limiter, &pause), interrupt);
+        assert_eq!([first.err(), second.err()], [(!is_ended).then_some(Some(8 * SECOND)); 2]);
+        assert_eq!(limiter.now() - started, SECOND);
+    }
+}

@@ -22,7 +22,7 @@ pub struct ActiveUpstream {
     /// Present if it has a `concurrency`.
     pub regulars: Option<Arc<Regulars>>,
     /// Present with `obey_retry_after`.
-    pub pause: Option<Pause>,
+    pub pause: Option<Arc<Pause>>,
     pub(super) timeouts: Timeouts,
     pub(super) clock: Clock,
     pub(super) queue: Arc<FairQueue>,
@@ -46,7 +46,7 @@ impl ActiveUpstream {
         };
         let members = route.upstream.members.iter().map(|member| state_of(member).unwrap_or_default()).collect();
         let regulars = limiter.regulars(route.name()).cloned();
-        let pause = if route.upstream.obey_retry_after { limiter.pause_of(&pause_name(&route)) } else { None };
+        let pause = pause_for(&route, limiter, previous);
         Self { route, stats, regulars, pause, timeouts, clock, queue, members }
     }
 
@@ -110,6 +110,20 @@ impl ActiveUpstream {
             }
         }
     }
+}
+
+/// A reload that removes `obey_retry_after` ends the pause, which is how an operator does that.
+fn pause_for(route: &Route, limiter: &Limiter, previous: Option<&ActiveUpstream>) -> Option<Arc<Pause>> {
+    let name = pause_name(route);
+    let known =
+        previous.filter(|previous| pause_name(&previous.route) == name).and_then(|previous| previous.pause.clone());
+    if route.upstream.obey_retry_after {
+        return known.or_else(|| limiter.pause_of(&name).map(Arc::new));
+    }
+    if known.is_some_and(|pause| pause.end(limiter.now())) {
+        tracing::info!(route = %route.name(), "no longer paused, since `obey_retry_after` is off");
+    }
+    None
 }
 
 /// A pause does not pass to another app that takes over the route. Stored pauses are found by this text.
