@@ -4,7 +4,7 @@ use futures_util::{FutureExt, future::join_all};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::*;
-use crate::algorithm::{MILLISECOND, SECOND};
+use crate::algorithm::{HOUR, MILLISECOND, SECOND};
 
 const MB: u64 = 1_000_000;
 
@@ -163,14 +163,14 @@ async fn a_websocket_gets_small_parts_and_the_lowest_speed_still_moves() {
 
 #[tokio::test(start_paused = true)]
 async fn a_new_speed_applies_at_once_to_open_transfers_and_new_ones() {
-    for (before, after) in [(1, MB), (10 * MB, MB)] {
-        let rule = Rule::new(per_second(before));
+    for before in [Bandwidth { period: HOUR, ..per_second(1) }, per_second(10 * MB)] {
+        let rule = Rule::new(before);
         let open = stream(rule.download(1), 16_000, 20);
         let new = async {
             sleep(Duration::from_millis(100)).await;
-            rule.table.reconfigure(per_second(after));
+            rule.table.reconfigure(per_second(MB));
             stream(rule.download(1), 16_000, 10).await
         };
-        assert_near(tokio::join!(open, new).1, 5 * after, 3);
+        assert_near(tokio::join!(open, new).1, 5 * MB, 3);
     }
 }
