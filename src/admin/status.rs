@@ -7,10 +7,10 @@ use ipnet::IpNet;
 use super::messages::{Ban, ClassStatus, Queue, Recent, RefusedKey, RouteStatus, RuleStatus, Share, Status};
 use crate::{
     algorithm::{SECOND, Span, Timestamp},
-    config::{Concurrency, Upstream},
+    config::Concurrency,
     limiter::{ActiveRule, go_duration},
     proxy::{ActiveUpstream, Class, Generation, RECENT, Shared},
-    request::{KeyPart, format_network},
+    request::format_network,
 };
 
 /// The most refused keys, and the most site-wide bans, that are listed for a rule.
@@ -39,8 +39,8 @@ pub fn status(shared: &Shared, generation: &Generation) -> Status {
         let route = route_status(upstream, now);
         problems.extend(pause(&route));
         // A queue that is shared by key serves programs, which cannot pass the check page.
-        let Upstream { challenge, fair_by, .. } = upstream.settings();
-        problems.extend(overload(&route, !challenge && fair_by.0 == [KeyPart::Ip]));
+        let settings = upstream.settings();
+        problems.extend(overload(&route, !settings.challenge && settings.is_fair_by_address()));
         problems.extend(failure(&route));
         if upstream.regulars.as_ref().is_some_and(|regulars| regulars.is_full()) {
             problems.push(format!("Route {} has no room for more regulars. Raise `max_keys`.", route.name));

@@ -83,6 +83,12 @@ pub enum HostHeader {
     Named(HeaderValue),
 }
 
+impl Upstream {
+    pub fn is_fair_by_address(&self) -> bool {
+        self.fair_by.0 == [KeyPart::Ip]
+    }
+}
+
 impl Route {
     fn new(selector: Selector, upstream: Upstream) -> Self {
         let confined = upstream.members.iter().any(|member| !member.prefix.is_empty());
@@ -110,7 +116,7 @@ impl fmt::Display for Route {
             Some(Concurrency::Auto) => f.write_str(", as many at once as the app is found to take")?,
             None => {}
         }
-        if self.upstream.fair_by.0 != [KeyPart::Ip] {
+        if !self.upstream.is_fair_by_address() {
             write!(f, ", shared fairly by {}", self.upstream.fair_by)?;
         }
         if self.upstream.streams == Streams::Hold {
