@@ -22,7 +22,8 @@ use crate::{
 
 /// Holds a request's permits, and is told of each event of its exchange, in this order:
 ///
-/// 1. [`Self::on_send`] spends its turns and tokens. A ticket that ends before that gives them back.
+/// 1. [`Self::on_send`] spends its turns and tokens. A ticket that ends before that, or is
+///    [withdrawn](Self::withdraw), gives them back.
 /// 2. [`Self::on_reply`] makes the charges that the head decides. If it ends before that, it counts as unanswered.
 /// 3. [`Self::on_poll`] and [`Self::on_data`] follow the response body.
 /// 4. [`Self::on_body_end`] makes the charges that the body decides. If it ends before that, the body counts as cut short.

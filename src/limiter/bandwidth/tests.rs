@@ -158,7 +158,8 @@ async fn a_websocket_gets_small_parts_and_the_lowest_speed_still_moves() {
 
     let started = Instant::now();
     assert_eq!(send(&mut Rule::new(per_second(1)).download(1), 3).await, [1, 1, 1]);
-    assert!((2900..=2925).contains(&started.elapsed().as_millis()));
+    // Three seconds less the burst, and one tick of the timer.
+    assert_eq!(started.elapsed().as_millis(), 2925);
 }
 
 #[tokio::test(start_paused = true)]

@@ -80,8 +80,7 @@ impl Direction {
         let mut to = Pin::new(to);
         loop {
             while !self.unwritten.is_empty() {
-                let unwritten = self.unwritten.clone();
-                let written = ready!(self.poll_write(cx, to.as_mut(), &unwritten));
+                let written = ready!(write_or_discard(cx, to.as_mut(), &self.unwritten, &mut self.is_broken));
                 self.unwritten.advance(written);
             }
             self.unwritten = Bytes::new();
@@ -107,23 +106,12 @@ impl Direction {
             let mut written = 0;
             if !self.has_ended
                 && self.pacer.is_none()
-                && let Poll::Ready(length) = self.poll_write(cx, to.as_mut(), read)
+                && let Poll::Ready(length) = write_or_discard(cx, to.as_mut(), read, &mut self.is_broken)
             {
                 written = length;
             }
             self.keep(&read[written..]);
         }
-    }
-
-    /// Gives how many of `bytes` have been written or discarded.
-    fn poll_write(&mut self, cx: &mut Context<'_>, to: Pin<&mut impl AsyncWrite>, bytes: &[u8]) -> Poll<usize> {
-        if !self.is_broken
-            && let Ok(written @ 1..) = ready!(to.poll_write(cx, bytes))
-        {
-            return Poll::Ready(written);
-        }
-        self.is_broken = true;
-        Poll::Ready(bytes.len())
     }
 
     /// Keeps bytes that cannot be written yet. None are kept when it is called.
@@ -135,4 +123,18 @@ impl Direction {
             None => self.unwritten = bytes,
         }
     }
+}
+
+/// Gives how many of `bytes` have been written or discarded.
+fn write_or_discard(
+    cx: &mut Context<'_>,
+    to: Pin<&mut impl AsyncWrite>,
+    bytes: &[u8],
+    is_broken: &mut bool,
+) -> Poll<usize> {
+    if !*is_broken && let Ok(written @ 1..) = ready!(to.poll_write(cx, bytes)) {
+        return Poll::Ready(written);
+    }
+    *is_broken = true;
+    Poll::Ready(bytes.len())
 }
